@@ -1,0 +1,1 @@
+"""Runs CUDA source on the CPU, more strictly than a GPU would."""

@@ -1,0 +1,226 @@
+// Runs a launch on one CPU thread. Each CUDA thread is a fiber.
+//
+// A warp runs all the way to its next block barrier before the next warp starts, so that a missing
+// barrier shows as a wrong result. Switching warps at warp operations would act as a barrier and hide it.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+#include <link.h>
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstring>
+#include <deque>
+
+#include "runtime.h"
+#include "traffic.h"
+
+namespace gputune {
+namespace {
+
+using Entry = void (*)(Runtime*, void* const* args, int count);
+
+constexpr size_t STACK_BYTES = 256 << 10, PAGE_BYTES = 64 << 10, MAX_SHARED_BYTES = 256 << 10;
+constexpr int POISON = 0xff;  // a NaN in every floating-point type
+
+enum class State { ready, at_warp_operation, at_barrier, exited };
+
+struct Copy { void* to; char data[16]; int bytes, group; };
+
+struct Fiber {
+    jmp_buf resume;
+    bool created;
+    State state;
+    Dim3 idx;
+    WarpOperation operation;
+    void* arguments;
+    std::deque<Copy> copies;
+    int committed_groups;
+    char* stack;
+};
+
+Runtime runtime;
+Fiber fibers[1024];
+Fiber* current;
+jmp_buf scheduler, failure;
+Entry entry;
+void* const* entry_args;
+char message[256];
+Tracer tracer;
+alignas(128) char shared_memory[MAX_SHARED_BYTES];
+
+void suspend(State state) {
+    current->state = state;
+    if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
+}
+
+// A fiber serves one thread of every block, so that it is set up only once.
+void fiber_main() {
+    for (;;) {
+        entry(&runtime, entry_args, runtime.buffer_count);
+        suspend(State::exited);
+    }
+}
+
+[[noreturn]] void fail(const char* what, long long number) {
+    const Dim3 block = runtime.block_idx;
+    snprintf(message, sizeof message, "%s %lld (block %u,%u,%u, thread %d)", what, number, block.x, block.y, block.z,
+             int(current - fibers));
+    _longjmp(failure, 1);
+}
+
+[[noreturn]] void create(Fiber& fiber) {
+    if (!fiber.stack) {
+        void* pages = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (pages == MAP_FAILED) fail("no memory for a stack; bytes:", STACK_BYTES);
+        mprotect(pages, PAGE_BYTES, PROT_NONE);
+        fiber.stack = static_cast<char*>(pages);
+    }
+    static ucontext_t context;
+    getcontext(&context);
+    // Stagger the stacks, or their tops would compete for the same cache sets.
+    context.uc_stack = {fiber.stack, 0, STACK_BYTES - (&fiber - fibers) % 32 * 1088};
+    makecontext(&context, fiber_main, 0);
+    fiber.created = true;
+    setcontext(&context);
+    __builtin_unreachable();
+}
+
+// _setjmp, unlike swapcontext, makes no system call.
+__attribute__((noinline)) void resume(Fiber& fiber) {
+    current = &fiber;
+    runtime.thread_idx = fiber.idx;
+    if (_setjmp(scheduler)) return;
+    if (!fiber.created) create(fiber);
+    _longjmp(fiber.resume, 1);
+}
+
+// Run a warp until each lane has exited or reached a block barrier.
+void run_warp(Fiber* lanes, int count, bool backwards) {
+    for (;;) {
+        for (int i = 0; i < count; ++i) {
+            Fiber& lane = lanes[backwards ? count - 1 - i : i];
+            if (lane.state == State::ready) resume(lane);
+        }
+        void* arguments[32] = {};
+        WarpOperation operation = nullptr;
+        for (int i = 0; i < count; ++i) {
+            if (lanes[i].state != State::at_warp_operation) continue;
+            if (operation && operation != lanes[i].operation) fail("lanes wait at different warp operations; lane", i);
+            operation = lanes[i].operation;
+            arguments[i] = lanes[i].arguments;
+            lanes[i].state = State::ready;
+        }
+        if (!operation) return tracer.settle(runtime.shared);
+        operation(arguments);
+    }
+}
+
+void run_block(int threads, bool backwards) {
+    for (int i = 0; i < threads; ++i) {
+        fibers[i].state = State::ready;
+        fibers[i].copies.clear();
+    }
+    const int warps = (threads + 31) / 32;
+    for (bool waiting = true; waiting;) {
+        for (int i = 0; i < warps; ++i) {
+            const int first = 32 * (backwards ? warps - 1 - i : i);
+            run_warp(fibers + first, std::min(32, threads - first), backwards);
+        }
+        waiting = false;
+        for (int i = 0; i < threads; ++i)
+            if (fibers[i].state == State::at_barrier) fibers[i].state = State::ready, waiting = true;
+    }
+}
+
+// The destination is undefined from the start of a copy until the wait for its group.
+void start_copy(void* to, const void* from, int bytes) {
+    Copy copy = {to, {}, bytes, current->committed_groups};
+    if (from) memcpy(copy.data, from, bytes);
+    memset(to, POISON, bytes);
+    current->copies.push_back(copy);
+}
+
+void wait_copies(int pending) {
+    auto& copies = current->copies;
+    for (; !copies.empty() && copies.front().group < current->committed_groups - pending; copies.pop_front())
+        memcpy(copies.front().to, copies.front().data, copies.front().bytes);
+}
+
+// The thread-local storage of the library that holds `inside`: its __shared__ variables.
+Range static_shared(void* inside) {
+    Range found = {Address(inside), 0};
+    dl_iterate_phdr([](dl_phdr_info* library, size_t, void* data) {
+        Range& range = *static_cast<Range*>(data);
+        for (int i = 0; i < library->dlpi_phnum; ++i) {
+            const Address begin = Address(library->dlpi_tls_data), end = begin + library->dlpi_phdr[i].p_memsz;
+            if (library->dlpi_phdr[i].p_type != PT_TLS || range.begin < begin || range.begin >= end) continue;
+            range = {begin, end};
+            return 1;
+        }
+        return 0;
+    }, &found);
+    return found.end ? found : Range{};
+}
+
+Dim3 unflatten(long long index, Dim3 size) {
+    return {unsigned(index % size.x), unsigned(index / size.x % size.y), unsigned(index / size.x / size.y)};
+}
+
+}  // namespace
+
+struct LaunchRequest {
+    Entry entry;
+    void* (*shared_anchor)();
+    Dim3 grid, block;
+    int shared_bytes, arg_count;
+    void* args[MAX_BUFFERS];
+    long long arg_bytes[MAX_BUFFERS];
+    long long first_block, block_count;
+    int backwards;
+    Traffic traffic;  // filled in, for a kernel built with GPUTUNE_TRACE
+};
+
+// Returns null, or what went wrong.
+extern "C" __attribute__((visibility("default"))) const char* gputune_launch(LaunchRequest* request) {
+    runtime.block_dim = request->block;
+    runtime.grid_dim = request->grid;
+    runtime.shared = {Address(shared_memory), Address(shared_memory) + request->shared_bytes};
+    runtime.buffer_count = request->arg_count;
+    for (int i = 0; i < request->arg_count; ++i)
+        runtime.buffers[i] = {Address(request->args[i]), Address(request->args[i]) + request->arg_bytes[i]};
+    runtime.block_barrier = [] { suspend(State::at_barrier); };
+    runtime.warp_operation = [](WarpOperation operation, void* arguments) {
+        current->operation = operation;
+        current->arguments = arguments;
+        suspend(State::at_warp_operation);
+    };
+    runtime.start_copy = start_copy;
+    runtime.commit_copies = [] { ++current->committed_groups; };
+    runtime.wait_copies = wait_copies;
+    runtime.trace = [](int line, Address address, int bytes, bool is_store, bool active) {
+        tracer.note((current - fibers) % 32, line, address, bytes, is_store, active);
+    };
+    runtime.fail = fail;
+    entry = request->entry;
+    entry_args = request->args;
+    tracer = {};
+
+    const int threads = request->block.x * request->block.y * request->block.z;
+    for (int i = 0; i < threads; ++i) fibers[i].idx = unflatten(i, request->block);
+    if (_setjmp(failure)) {
+        for (Fiber& fiber : fibers) fiber.created = false;  // they stopped in the middle of the kernel
+        return message;
+    }
+    const Range variables = static_shared(request->shared_anchor());
+    for (long long i = 0; i < request->block_count; ++i) {
+        runtime.block_idx = unflatten(request->first_block + (request->backwards ? request->block_count - 1 - i : i), request->grid);
+        memset(shared_memory, POISON, request->shared_bytes);
+        if (variables.end) memset(reinterpret_cast<void*>(variables.begin), POISON, variables.end - variables.begin);
+        run_block(threads, request->backwards);
+    }
+    request->traffic = tracer.traffic;
+    return nullptr;
+}
+
+}  // namespace gputune

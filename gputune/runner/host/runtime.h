@@ -1,0 +1,31 @@
+// What a kernel compiled for the CPU shares with the runtime that schedules its threads.
+#pragma once
+
+namespace gputune {
+
+using Address = __UINTPTR_TYPE__;
+
+struct Dim3 { unsigned x, y, z; };
+struct Range { Address begin, end; };
+
+// A warp operation sees the arguments of all 32 lanes at once; those of exited lanes are null.
+using WarpOperation = void (*)(void* const* lanes);
+
+constexpr int MAX_BUFFERS = 32;
+
+struct Runtime {
+    Dim3 thread_idx, block_idx, block_dim, grid_dim;
+    Range shared;
+    Range buffers[MAX_BUFFERS];
+    int buffer_count;
+
+    void (*block_barrier)();
+    void (*warp_operation)(WarpOperation, void* arguments);
+    void (*start_copy)(void* to, const void* from, int bytes);  // a null source writes zeros
+    void (*commit_copies)();
+    void (*wait_copies)(int pending);
+    void (*trace)(int line, Address address, int bytes, bool is_store, bool active);
+    void (*fail)(const char* what, long long number);  // does not return
+};
+
+}  // namespace gputune

@@ -1,0 +1,76 @@
+"""What the runners and the tuner need to know about a kernel, whether built in or a user's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gputune import analytic
+from gputune.analytic import Work
+from gputune.kernel import Kernel, Usage
+from gputune.space import Config, Space
+from gputune.target import Target
+from gputune.templates.reference import Array
+
+Tolerance = tuple[float, float]  # relative, absolute
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: Mapping[str, Array]
+    expected: Array  # float64
+    integers: bool = False  # the inputs are small multiples of a power of two, so sums have no rounding error
+
+
+class Tunable(ABC):
+    name: str  # a C identifier
+    identity: dict[str, Any]  # the `workload` of records and manifests
+    flops: float
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of the template's source. Trials count towards a budget only while it stays the same."""
+
+    @abstractmethod
+    def space(self, target: Target) -> Space: ...
+
+    @abstractmethod
+    def default(self) -> Config: ...
+
+    @abstractmethod
+    def render(self, config: Config) -> Kernel: ...
+
+    @abstractmethod
+    def cases(self) -> list[Case]: ...
+
+    @abstractmethod
+    def tolerance(self, config: Config, case: Case) -> Tolerance: ...
+
+    @abstractmethod
+    def work(self, config: Config, target: Target) -> list[Work]:
+        """A description of each launch that runs on every call."""
+
+    @abstractmethod
+    def roofline(self, target: Target) -> float: ...
+
+    def smaller(self) -> "Tunable":
+        """A stand-in that takes the same configs and is quick to run on a CPU."""
+        return self
+
+    def compiled_work(self, config: Config, target: Target, usage: Mapping[str, Usage]) -> list[Work]:
+        """`work`, with the compiler's figures in place of guesses."""
+        figures = [usage[launch.entry] for launch in self.render(config).launches if not launch.once]
+        return [
+            replace(
+                work,
+                registers=used.registers,
+                spill_bytes=used.spill_bytes,
+                shared_bytes=work.shared_bytes + used.static_shared_bytes,
+            )
+            for work, used in zip(self.work(config, target), figures, strict=True)
+        ]
+
+    def estimate(self, config: Config, target: Target, usage: Mapping[str, Usage] | None = None) -> float:
+        launches = self.compiled_work(config, target, usage) if usage else self.work(config, target)
+        return max(sum(analytic.estimate(work, target) for work in launches), self.roofline(target))

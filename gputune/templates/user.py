@@ -1,0 +1,119 @@
+"""Users' own kernels: the public Template class, and its adapter to the runners."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from gputune import analytic
+from gputune.analytic import Work
+from gputune.errors import InputError
+from gputune.kernel import Buffer, Kernel, identifier
+from gputune.space import Config, Space
+from gputune.target import Target
+from gputune.templates.reference import Array
+from gputune.templates.tunable import Case, Tolerance, Tunable
+
+
+class Template(ABC):
+    """Subclass this to tune a kernel of your own, and pass an instance to `Task`."""
+
+    name: str  # a C identifier that stands for the computation and its shapes
+    space: Space
+    default: Config
+    flops: float = 0  # for estimates and the scheduler; optional
+    rtol: float = 1e-4
+    atol: float = 1e-4
+
+    @abstractmethod
+    def render(self, config: Config) -> Kernel:
+        """The source, buffers and launches for one config. Inputs and output must be the same for all."""
+
+    @abstractmethod
+    def reference(self, inputs: Mapping[str, Array]) -> Array:
+        """The right output, for inputs by buffer name. Floating-point ones arrive as float64."""
+
+    def inputs(self, rng: np.random.Generator) -> Mapping[str, Array]:
+        """The inputs to check with; standard normal unless overridden."""
+        buffers = self.render(dict(self.default)).buffers
+        return {buffer.name: rng.standard_normal(buffer.shape) for buffer in buffers if buffer.role == "input"}
+
+
+class UserKernel(Tunable):
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self.name = identifier("a template's name", getattr(template, "name", None))
+        self.identity = {"op": "custom", "name": self.name}
+        self.flops = template.flops
+        space, default = getattr(template, "space", None), getattr(template, "default", None)
+        if not isinstance(space, Space) or not isinstance(default, Mapping) or default not in space:
+            raise InputError(f"template {self.name} needs a `space`, and a `default` config that lies in it")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr(self.render(self.default())).encode()).hexdigest()[:16]
+
+    def space(self, target: Target) -> Space:
+        return self.template.space
+
+    def default(self) -> Config:
+        return dict(self.template.default)
+
+    def render(self, config: Config) -> Kernel:
+        try:
+            kernel = self.template.render(dict(config))
+        except Exception as error:
+            raise InputError(f"template {self.name} raised {type(error).__name__}: {error} for {config}") from error
+        if not isinstance(kernel, Kernel):
+            raise InputError(f"template {self.name}: render must return a Kernel, not {type(kernel).__name__}")
+        return kernel
+
+    def cases(self) -> list[Case]:
+        kernel = self.render(self.default())
+        cases = []
+        for seed in (0, 1):
+            given = self.template.inputs(np.random.default_rng(seed))
+            inputs = {
+                buffer.name: np.asarray(given[buffer.name], buffer.dtype, order="C").reshape(buffer.shape)
+                for buffer in kernel.buffers
+                if buffer.role == "input"
+            }
+            widened = {name: a.astype(np.float64 if a.dtype.kind == "f" else a.dtype) for name, a in inputs.items()}
+            cases.append(Case(inputs, np.asarray(self.template.reference(widened), np.float64).reshape(kernel.output.shape)))
+        return cases
+
+    def tolerance(self, config: Config, case: Case) -> Tolerance:
+        return self.template.rtol, self.template.atol
+
+    def work(self, config: Config, target: Target) -> list[Work]:
+        """All that the launches reveal: each moves its buffers once, spread evenly over its threads."""
+        kernel = self.render(config)
+        launches = [launch for launch in kernel.launches if not launch.once]
+        described = []
+        for launch in launches:
+            moved = sum(buffer.nbytes for buffer in kernel.buffers if buffer.name in launch.args)
+            blocks, threads = max(1, int(np.prod(launch.grid))), max(1, launch.threads)
+            words = moved / 4 / (blocks * threads)
+            work = Work(
+                blocks,
+                threads,
+                registers=32,
+                memory_bytes=moved,
+                cache_bytes=moved / blocks,
+                shared_bytes=launch.shared_bytes,
+                fmas=self.flops / 2 / len(launches) / (blocks * threads),
+                instructions=20 + 2 * words,
+                load_store_cycles=words,
+                trips=1 + words / 16,
+            )
+            described.append(work)
+        return described
+
+    def roofline(self, target: Target) -> float:
+        return analytic.roofline(self.flops, self._output.nbytes, self._output.dtype, target)
+
+    @cached_property
+    def _output(self) -> Buffer:
+        return self.render(self.default()).output
