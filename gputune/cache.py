@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gputune.errors import Error, InputError
+from gputune.files import replace_file
 
 DEFAULT_LIMIT_MB = 2048
 IN_USE_SECONDS = 600  # another process may be about to load a file that is newer than this
@@ -27,7 +28,7 @@ def cache_folder() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise Error(f"cannot make the compile cache {folder}: {error.strerror}; set GPUTUNE_CACHE") from error
+        raise _unwritable(folder, error) from error
     return folder
 
 
@@ -40,6 +41,17 @@ def is_cached(path: Path) -> bool:
     with contextlib.suppress(OSError):
         os.utime(path)
     return path.exists()
+
+
+def write_cached(path: Path, data: bytes) -> None:
+    try:
+        replace_file(path, data)
+    except OSError as error:
+        raise _unwritable(path.parent, error) from error
+
+
+def _unwritable(folder: Path, error: OSError) -> Error:
+    return Error(f"cannot write to the compile cache {folder}: {error.strerror}; GPUTUNE_CACHE can name another folder")
 
 
 def trim_cache() -> None:
@@ -87,5 +99,5 @@ def build_library(command: Sequence[str], source: str, suffix: str, *headers: st
                 raise CompileError(f"{command[0]} failed: " + ("\n".join(errors[:5]) or done.stderr[-500:]))
             library.replace(path)
     except OSError as error:
-        raise Error(f"cannot write to the compile cache {path.parent}: {error.strerror}; set GPUTUNE_CACHE") from error
+        raise _unwritable(path.parent, error) from error
     return path

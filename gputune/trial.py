@@ -44,6 +44,7 @@ class Outcome:
     repack_seconds: float | None = None  # the launches marked `once`
     check: str = ""  # how the output was checked; empty if it was not
     kernel: Kernel | None = None
+    gpu: tuple[str, str, str] | None = None  # the host, UUID and driver of the GPU that timed it
 
     @classmethod
     def of(cls, error: TrialError) -> "Outcome":

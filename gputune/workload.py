@@ -284,6 +284,23 @@ def filter_shape(layout: str, filters: int, channels: int, window: Shape) -> Sha
     return (*window, channels, filters) if layout == "NHWC" else (filters, channels, *window)
 
 
+def _aligned(first: Shape, second: Shape) -> tuple[Shape, Shape]:
+    """Both shapes at the larger rank."""
+    extra = len(first) - len(second)
+    return (1,) * -extra + first, (1,) * extra + second
+
+
+def broadcast_shape(first: Shape, second: Shape) -> Shape:
+    pairs = list(zip(*_aligned(first, second), strict=True))
+    for axis, (a, b) in enumerate(pairs):
+        if a != b and 1 not in (a, b):
+            raise InputError(
+                f"shapes {list(first)} and {list(second)} cannot broadcast: "
+                f"axis {axis} has sizes {a} and {b}, and neither is 1"
+            )
+    return tuple(b if a == 1 else a for a, b in pairs)
+
+
 @dataclass(frozen=True)
 class BroadcastAdd(Workload):
     """input + weight, by NumPy's broadcasting rules."""
@@ -297,22 +314,15 @@ class BroadcastAdd(Workload):
     activation: str | None = None
 
     def _check(self) -> None:
-        for axis, (a, b) in enumerate(zip(*self.aligned, strict=True)):
-            if a != b and 1 not in (a, b):
-                raise InputError(
-                    f"shapes {list(self.input)} and {list(self.weight)} cannot broadcast: "
-                    f"axis {axis} has sizes {a} and {b}, and neither is 1"
-                )
+        broadcast_shape(self.input, self.weight)
 
     @property
     def aligned(self) -> tuple[Shape, Shape]:
-        """Both shapes at the output's rank."""
-        extra = len(self.input) - len(self.weight)
-        return (1,) * -extra + self.input, (1,) * extra + self.weight
+        return _aligned(self.input, self.weight)
 
-    @property
+    @cached_property
     def output(self) -> Shape:
-        return tuple(map(max, *self.aligned))
+        return broadcast_shape(self.input, self.weight)
 
     @property
     def depth(self) -> int:

@@ -54,7 +54,9 @@ class GuardedBuffers:
                 raise TrialError(Failure.WRONG, f"the kernel changed its input {name}")
 
 
-def check_kernel(device: Device, kernel: Kernel, launcher: Launcher, case: Case, tolerance: Tolerance) -> GuardedBuffers:
+def check_kernel(
+    device: Device, kernel: Kernel, launcher: Launcher, case: Case, tolerance: Tolerance
+) -> GuardedBuffers:
     buffers = GuardedBuffers(device, kernel, case)
     buffers.run(launcher)
     buffers.verify(tolerance)
@@ -78,7 +80,9 @@ def compare(output: Array, case: Case, tolerance: Tolerance) -> None:
             first = int(np.argmin(right))
             position = [int(i) for i in np.unravel_index(start + first, output.shape)]
             inputs = "integer" if case.integers else "random"
-            raise TrialError(Failure.WRONG, f"on {inputs} inputs, output {position} is {part[first]}, not {wanted[first]}")
+            raise TrialError(
+                Failure.WRONG, f"on {inputs} inputs, output {position} is {part[first]}, not {wanted[first]}"
+            )
 
 
 def _matching(buffer: Buffer, values: Array | None) -> Array:

@@ -4,7 +4,9 @@ The library is opened by its path. Loaders that go by name take whichever NVRTC 
 and PyTorch brings NVRTC 13, which cannot compile for the V100.
 """
 
+import contextlib
 import ctypes
+import hashlib
 import json
 import re
 import sys
@@ -13,9 +15,8 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
-from gputune.cache import cache_path, is_cached
+from gputune.cache import cache_path, is_cached, write_cached
 from gputune.errors import Error
-from gputune.files import replace_file
 from gputune.kernel import Kernel, Usage, launch_problem
 from gputune.target import Target
 from gputune.trial import Failure, TrialError
@@ -26,26 +27,34 @@ INSTALL = "pip install 'nvidia-cuda-nvrtc-cu12>=12.6'"
 
 @dataclass(frozen=True)
 class Binary:
-    path: Path
+    cubin: bytes
     usage: Mapping[str, Usage]
 
+    def file(self, kernel: Kernel) -> Path:
+        """The cubin as a file named by its contents, with its source beside it for profilers and debuggers."""
+        path = cache_path(".cubin", self.cubin)
+        if not (is_cached(path) and is_cached(path.with_suffix(".cu"))):
+            write_cached(path.with_suffix(".cu"), kernel.source.encode())
+            write_cached(path, self.cubin)
+        return path
 
-def _candidates() -> list[str]:
+
+def _library_path() -> str:
     """The CUDA 12 wheel if it is installed, or else whatever NVIDIA's finder turns up."""
     wheels = [Path(folder, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12") for folder in sys.path]
-    if found := [str(path) for path in wheels if path.exists()]:
-        return found
+    if found := next((path for path in wheels if path.exists()), None):
+        return str(found)
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        return [load_nvidia_dynamic_lib("nvrtc").abs_path]
+        return str(load_nvidia_dynamic_lib("nvrtc").abs_path)
     except (ImportError, RuntimeError) as error:
         raise Error(f"NVRTC was not found; install it with: {INSTALL}") from error
 
 
 @cache
 def _library() -> ctypes.CDLL:
-    path = _candidates()[0]
+    path = _library_path()
     try:
         return ctypes.CDLL(path)
     except OSError as error:
@@ -70,39 +79,42 @@ def compiler_name() -> str:
     return "NVRTC {}.{}".format(*version())
 
 
-def require_support(target: Target) -> None:
-    """One clear error, in place of a failure for every trial."""
+def supporting_compiler(target: Target) -> str:
+    """The compiler's name. If it lacks the target, one clear error in place of a failure for every trial."""
     if version() < OLDEST:
         raise Error(f"{compiler_name()} is too old; install a newer one with: {INSTALL}")
     if target.capability not in architectures():
         mend = f"install NVRTC 12 with: {INSTALL}" if target.capability < max(architectures()) else "upgrade it"
         raise Error(f"{compiler_name()} cannot compile for {target.name} ({target.arch}); {mend}")
+    return compiler_name()
 
 
 def build(kernel: Kernel, target: Target) -> Binary:
     """The kernel's cubin, from the cache if it is there, checked against the target's limits."""
-    require_support(target)
+    supporting_compiler(target)
     _require_launchable(kernel, target, None)
-    path = cache_path(".cubin", kernel.source, kernel.flags, target.arch, version())
-    figures = path.with_suffix(".json")
-    try:
-        cached = json.loads(figures.read_bytes()) if is_cached(path) and is_cached(figures) else None
-    except (OSError, ValueError):
-        cached = None
-    if cached is None:
+    path = cache_path(".built", kernel.source, kernel.flags, target.arch, version())
+    binary = _read_cached(path)
+    if binary is None:
         cubin, log = _compile(kernel, target)
-        cached = {entry: asdict(usage) for entry, usage in parse_usage(log).items()}
-        try:
-            replace_file(path, cubin)
-            replace_file(figures, json.dumps(cached).encode())
-        except OSError as error:
-            raise Error(f"cannot write to the compile cache {path.parent}: {error.strerror}; set GPUTUNE_CACHE") from error
-    usage = {entry: Usage(**values) for entry, values in cached.items()}
+        binary = Binary(cubin, parse_usage(log))
+        header = {"sha256": hashlib.sha256(cubin).hexdigest(), "usage": {k: asdict(v) for k, v in binary.usage.items()}}
+        write_cached(path, json.dumps(header).encode() + b"\n" + cubin)
     for launch in kernel.launches:
-        if launch.entry not in usage:
+        if launch.entry not in binary.usage:
             raise TrialError(Failure.COMPILE, f'ptxas gave no figures for {launch.entry}; is it extern "C" __global__?')
-    _require_launchable(kernel, target, usage)
-    return Binary(path, usage)
+    _require_launchable(kernel, target, binary.usage)
+    return binary
+
+
+def _read_cached(path: Path) -> Binary | None:
+    """None if the entry is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        line, _, cubin = (path.read_bytes() if is_cached(path) else b"").partition(b"\n")
+        header = json.loads(line)
+        if header["sha256"] == hashlib.sha256(cubin).hexdigest():
+            return Binary(cubin, {entry: Usage(**values) for entry, values in header["usage"].items()})
+    return None
 
 
 def parse_usage(log: str) -> dict[str, Usage]:

@@ -24,7 +24,7 @@ class Elementwise(Variant[BroadcastAdd]):
 
     @cached_property
     def axes(self) -> list[tuple[int, tuple[bool, bool]]]:
-        """Sizes, innermost first, with whether x and w each have that axis. Neighbours that broadcast alike are merged."""
+        """Sizes, innermost first, with whether x and w have that axis. Neighbours that broadcast alike merge."""
         pairs = [pair for pair in zip(*self.workload.aligned, strict=True) if max(pair) > 1]
         runs = itertools.groupby(reversed(pairs), key=lambda pair: (pair[0] > 1, pair[1] > 1))
         return [(math.prod(map(max, run)), present) for present, run in runs] or [(1, (True, True))]
@@ -54,7 +54,9 @@ class Elementwise(Variant[BroadcastAdd]):
             )
             switches[f"{name}_whole"] = self._whole(operand)
         launch = Launch(add.name, (self._blocks(config),), (config["threads"],), tuple(add.shapes))
-        return build_kernel(add, self.text, [launch], sizes=sizes, knobs=config | {"rank": len(self.axes)}, switches=switches)
+        return build_kernel(
+            add, self.text, [launch], sizes=sizes, knobs=config | {"rank": len(self.axes)}, switches=switches
+        )
 
     def work(self, config: Config, target: Target) -> list[Work]:
         add, vec, items = self.workload, config["vec"], config["items"]

@@ -28,7 +28,9 @@ class ImplicitGemm(Gemm[Conv2d]):
         if conv.channels_last:
             windows = Operand(True, conv.group_channels, touched_inputs(conv), index_cost)
             return Product(self.core, conv.groups, conv.pixels, filters, conv.depth, windows, weights, filters)
-        windows = Operand(False, image if pointwise else 1, touched_inputs(conv), index_cost, 1 / min(conv.stride[1], 8))
+        windows = Operand(
+            False, image if pointwise else 1, touched_inputs(conv), index_cost, 1 / min(conv.stride[1], 8)
+        )
         return Product(self.core, conv.groups, filters, conv.pixels, conv.depth, weights, windows, image)
 
     def render(self, config: Config) -> Kernel:

@@ -30,7 +30,12 @@ class Depthwise(Variant[Conv2d]):
         return expand("depthwise.cu")
 
     def knobs(self) -> Mapping[str, Sequence[Any]]:
-        return {"threads": (64, 128, 256), "vec": vector_widths(self.workload), "tile_h": (1, 2, 4, 7, 8), "tile_w": (1, 2, 4, 7)}
+        return {
+            "threads": (64, 128, 256),
+            "vec": vector_widths(self.workload),
+            "tile_h": (1, 2, 4, 7, 8),
+            "tile_w": (1, 2, 4, 7),
+        }
 
     def rules(self, target: Target) -> list[Rule]:
         return [lambda vec: self._run() % vec == 0, lambda tile_h, tile_w: self._patch(tile_h, tile_w) <= MAX_PATCH]
@@ -47,7 +52,12 @@ class Depthwise(Variant[Conv2d]):
         return self.workload.filters < 8 * self.workload.groups  # a matrix product's tiles would be nearly empty
 
     def default(self) -> Config:
-        return {"threads": 128, "vec": widest(self._run(), 2), "tile_h": 2 if self._patch(2, 1) <= MAX_PATCH else 1, "tile_w": 1}
+        return {
+            "threads": 128,
+            "vec": widest(self._run(), 2),
+            "tile_h": 2 if self._patch(2, 1) <= MAX_PATCH else 1,
+            "tile_w": 1,
+        }
 
     def render(self, config: Config) -> Kernel:
         conv = self.workload

@@ -42,7 +42,9 @@ class FirstLayer(Variant[Conv2d]):
 
     def render(self, config: Config) -> Kernel:
         conv, filters = self.workload, config["thread_filters"]
-        launch = Launch(conv.name, (self._blocks(config),), (config["threads"],), tuple(conv.shapes), self._shared_bytes(filters))
+        launch = Launch(
+            conv.name, (self._blocks(config),), (config["threads"],), tuple(conv.shapes), self._shared_bytes(filters)
+        )
         return build_conv_kernel(conv, self.text, [launch], config | {"write_vec": self._write_vec(filters)})
 
     def work(self, config: Config, target: Target) -> list[Work]:
@@ -59,8 +61,13 @@ class FirstLayer(Variant[Conv2d]):
             memory_bytes=(touched_inputs(conv) + math.prod(conv.output) * (1 + conv.residual)) * conv.itemsize,
             cache_bytes=config["threads"] * (written + pixels * lane_bytes * conv.window[0] * conv.channels),
             fmas=conv.depth * pixels * filters,
-            instructions=60 + conv.depth * (3 * pixels + filters / 4) + 15 * staging + 4 * stores + 3 * pixels * filters,
-            load_store_cycles=conv.depth * (pixels * max(1, lane_bytes / 4) + filters / 2) + stores * (16 if conv.channels_last else 1),
+            instructions=60
+            + conv.depth * (3 * pixels + filters / 4)
+            + 15 * staging
+            + 4 * stores
+            + 3 * pixels * filters,
+            load_store_cycles=conv.depth * (pixels * max(1, lane_bytes / 4) + filters / 2)
+            + stores * (16 if conv.channels_last else 1),
             trips=2 + conv.window[0] / 2,
             barriers=1,
         )

@@ -74,5 +74,7 @@ class Gemm(Variant[W]):
         work = loop.work(target, 4)
         spilled = main_loop.spilled_to_memory(4 * outputs * loop.split_k, target)
         accesses = loop.split_k + 1 + self.workload.residual
-        reduce = main_loop.flat_work(outputs // vec, accesses, 4 * vec, spilled + outputs * finish_bytes, 30 + accesses * (vec + 2))
+        reduce = main_loop.flat_work(
+            outputs // vec, accesses, 4 * vec, spilled + outputs * finish_bytes, 30 + accesses * (vec + 2)
+        )
         return [replace(work, memory_bytes=work.memory_bytes + spilled), reduce]

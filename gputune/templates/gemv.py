@@ -27,7 +27,12 @@ class Gemv(Variant[Dense]):
         return widest(self.workload.depth, 16 // self.workload.itemsize)
 
     def knobs(self) -> Mapping[str, Sequence[Any]]:
-        return {"threads": (64, 128, 256), "team": (8, 16, 32, 64, 128, 256), "features": (1, 2, 4, 8), "depth": (1, 2, 4, 8)}
+        return {
+            "threads": (64, 128, 256),
+            "team": (8, 16, 32, 64, 128, 256),
+            "features": (1, 2, 4, 8),
+            "depth": (1, 2, 4, 8),
+        }
 
     def rules(self, target: Target) -> list[Rule]:
         return [lambda threads, team: team <= threads]
@@ -47,7 +52,9 @@ class Gemv(Variant[Dense]):
 
     def render(self, config: Config) -> Kernel:
         dense = self.workload
-        launch = Launch(dense.name, (self._blocks(config),), (config["threads"],), tuple(dense.shapes), self._shared_bytes(config))
+        launch = Launch(
+            dense.name, (self._blocks(config),), (config["threads"],), tuple(dense.shapes), self._shared_bytes(config)
+        )
         sizes = {"m": dense.rows, "n": dense.features, "k": dense.depth}
         return build_kernel(dense, self.text, [launch], sizes=sizes, knobs=config | {"vec": self.vec})
 

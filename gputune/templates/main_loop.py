@@ -73,15 +73,29 @@ def loop_knobs(core: str, splits: Sequence[int] = SPLITS) -> dict[str, Sequence[
 
 
 def loop_default(product: Product) -> Config:
-    """The largest of three square tiles that still gives an 80-SM GPU a block for each SM."""
-    size = next((size for size in (128, 64) if product.blocks(size, size) >= 80 and min(product.m, product.n) >= size), 32)
+    """The largest of three square tiles that still gives an 80-SM GPU a block for each SM, split along a deep K."""
+    size = next(
+        (size for size in (128, 64) if product.blocks(size, size) >= 80 and min(product.m, product.n) >= size), 32
+    )
     if product.core == "simt":
         warp_m, warp_n, thread = {128: (32, 64, 8), 64: (16, 32, 4), 32: (16, 32, 4)}[size]
         tiles = {"warp_m": warp_m, "warp_n": warp_n, "thread_m": thread, "thread_n": thread, "block_k": 8}
     else:
         size = min(size, 64)
         tiles = {"warp_m": size // 2, "warp_n": size // 2, "block_k": 32}
-    return {"block_m": size, "block_n": size, **tiles, "vector": _widest_vector(product), "stages": 2, "split_k": 1, "swizzle": 1}
+    blocks = product.blocks(size, size)
+    split = max(
+        split for split in (1, 2, 4, 8, 16) if split == 1 or (blocks * split <= 320 and product.k >= 256 * split)
+    )
+    return {
+        "block_m": size,
+        "block_n": size,
+        **tiles,
+        "vector": _widest_vector(product),
+        "stages": 2,
+        "split_k": split,
+        "swizzle": 1,
+    }
 
 
 def loop_rules(product: Product, target: Target) -> list[Rule]:
@@ -121,7 +135,9 @@ def loop_pruning(product: Product, target: Target) -> list[Rule]:
 
     def sound_block(block_m: int, block_n: int, warp_m: int, warp_n: int) -> bool:
         fewest = 64 if block_m * block_n > 512 else 32
-        return fewest <= _threads(block_m, block_n, warp_m, warp_n) <= 256 and max(warp_m, warp_n) <= 2 * min(warp_m, warp_n)
+        return fewest <= _threads(block_m, block_n, warp_m, warp_n) <= 256 and max(warp_m, warp_n) <= 2 * min(
+            warp_m, warp_n
+        )
 
     def square_lanes(warp_m: int, thread_m: int, thread_n: int) -> bool:
         return warp_m // thread_m in (4, 8) and thread_n <= thread_m <= 2 * thread_n
@@ -154,7 +170,9 @@ def loop_pruning(product: Product, target: Target) -> list[Rule]:
 
     def swizzle_matters(block_m: int, block_n: int, swizzle: int) -> bool:
         several = product.m > block_m and product.n > 4 * block_n
-        return swizzle == 1 or (several and operand_bytes > target.l2_bytes and product.blocks(block_m, block_n) > target.sms)
+        return swizzle == 1 or (
+            several and operand_bytes > target.l2_bytes and product.blocks(block_m, block_n) > target.sms
+        )
 
     rules: list[Rule] = [little_padding, tile_suits_size, sound_block, light_staging, depth_suits_size, wide_accesses]
     rules += [stages_suit_depth, split_fills_gpu, swizzle_matters]
@@ -238,7 +256,9 @@ class Loop:
             line_bytes = (self.block_k if operand.k_major else rows) * product.itemsize
             tile_bytes = rows * depth * product.itemsize
             cache_bytes += tile_bytes / operand.sector_use
-            passes += tile_bytes / (self.threads / 32) * (1 / 128 + 1 / min(line_bytes, 128, 32 * vector * product.itemsize))
+            passes += (
+                tile_bytes / (self.threads / 32) * (1 / 128 + 1 / min(line_bytes, 128, 32 * vector * product.itemsize))
+            )
 
         multiplies = sums * depth
         return Work(
@@ -305,7 +325,9 @@ def _vectors(product: Product, vector: int, stages: int) -> list[int]:
 def _stage_bytes(product: Product, block_m: int, block_n: int, block_k: int, vector: int, stages: int) -> int:
     """The two SharedTile::SIZEs; a static_assert checks that this covers them."""
     elements = 0
-    for operand, rows, width in zip((product.a, product.b), (block_m, block_n), _vectors(product, vector, stages), strict=True):
+    for operand, rows, width in zip(
+        (product.a, product.b), (block_m, block_n), _vectors(product, vector, stages), strict=True
+    ):
         if product.core == "simt":
             padding = max(32, 4 * block_k // width) if operand.k_major else 0
         else:

@@ -49,6 +49,9 @@ class Operator(Tunable):
         self.identity = workload.to_dict()
         self.flops = workload.flops
         self.variants = {variant.name: variant for variant in variants_of(workload) if variant.applies()}
+        # Similar tasks have the same variants, and about as many FLOPs for each byte.
+        flops, traffic = self._least_work
+        self.family = f"{workload.op} {workload.dtype} {list(self.variants)} {round(math.log2(flops / traffic))}"
 
     @cached_property
     def fingerprint(self) -> str:
@@ -88,7 +91,7 @@ class Operator(Tunable):
         exact_scale = 2.0 ** -min(14, math.ceil(math.log2(2.5 / scale)))
 
         def integers(shape: tuple[int, ...], scale: float) -> Array:
-            return np.array([-2, -1, 1, 2], np.float32)[rng.integers(0, 4, shape, np.uint8)] * np.float32(scale)
+            return np.asarray(np.array([-2, -1, 1, 2], np.float32)[rng.integers(0, 4, shape, np.uint8)] * scale)
 
         def normal(shape: tuple[int, ...], scale: float) -> Array:
             return rng.standard_normal(shape, np.float32) * np.float32(scale)

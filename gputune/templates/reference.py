@@ -39,7 +39,9 @@ def activate(values: Array, activation: str | None) -> Any:
 
 def erf(values: Array) -> Array:
     # SciPy has one, but deployment does not import SciPy.
-    return np.fromiter(map(math.erf, np.ravel(values)), np.result_type(values), np.size(values)).reshape(np.shape(values))
+    return np.fromiter(map(math.erf, np.ravel(values)), np.result_type(values), np.size(values)).reshape(
+        np.shape(values)
+    )
 
 
 @singledispatch

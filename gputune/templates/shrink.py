@@ -44,8 +44,7 @@ def _conv2d(conv: Conv2d) -> Workload:
         for batch in {*range(min(conv.batch, 2), min(conv.batch, TILE_PERIOD + 2)), conv.batch}
         for height in sizes(conv.output_size[0], IMAGE_PERIOD)
         for width in sizes(conv.output_size[1], IMAGE_PERIOD)
-        if (batch * height * width - conv.pixels) % TILE_PERIOD == 0
-        and min(_input_size(conv, (height, width))) >= 1
+        if (batch * height * width - conv.pixels) % TILE_PERIOD == 0 and min(_input_size(conv, (height, width))) >= 1
     )
     batch, *output_size = min(choices, key=lambda choice: (math.prod(choice), choice))
     groups = _smaller(conv.groups, 32)

@@ -26,7 +26,9 @@ def expand(file: str, macros: tuple[tuple[str, str], ...] = ()) -> str:
             return ""
         seen.add(name)
         text = (CUDA_FOLDER / name).read_text(encoding="utf-8")
-        return re.sub(r'^#include (?:"(.+)"|(\w+))\n', lambda m: "\n" + inline(m[1] or dict(macros)[m[2]]), text, flags=re.M)
+        return re.sub(
+            r'^#include (?:"(.+)"|(\w+))\n', lambda m: "\n" + inline(m[1] or dict(macros)[m[2]]), text, flags=re.M
+        )
 
     return inline(file)
 

@@ -1,5 +1,6 @@
 """What the runners and the tuner need to know about a kernel, whether built in or a user's."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,11 +22,16 @@ class Case:
     expected: Array  # float64
     integers: bool = False  # the inputs are small multiples of a power of two, so sums have no rounding error
 
+    @property
+    def nbytes(self) -> int:
+        return self.expected.nbytes + sum(array.nbytes for array in self.inputs.values())
+
 
 class Tunable(ABC):
     name: str  # a C identifier
     identity: dict[str, Any]  # the `workload` of records and manifests
     flops: float
+    family: str | None = None  # those of one family can reach about the same FLOP/s
 
     @property
     @abstractmethod
@@ -70,6 +76,24 @@ class Tunable(ABC):
             )
             for work, used in zip(self.work(config, target), figures, strict=True)
         ]
+
+    def features(self, config: Config, target: Target) -> dict[str, float]:
+        """Figures that mean the same for any shape and device, for the cost model to learn across tasks."""
+        launches = self.work(config, target)
+        times = [analytic.estimate(work, target) for work in launches]
+        main = launches[times.index(max(times))]
+        multiplies = main.fmas + main.tensor_fmas / 8 + 1
+        return {
+            "log slowdown": math.log(sum(times) / (self.roofline(target) + analytic.LAUNCH_SECONDS)),
+            "log blocks per SM": math.log(main.blocks / target.sms),
+            "resident warps": analytic.occupancy(main, target) * main.threads / 32,
+            "launches": len(launches),
+            "threads": main.threads,
+            "registers": main.registers,
+            "log trips": math.log(main.trips),
+            "log overhead": math.log((main.instructions + 1) / multiplies),
+            "log cache intensity": math.log((main.cache_bytes + 1) / (multiplies * main.threads)),
+        }
 
     def estimate(self, config: Config, target: Target, usage: Mapping[str, Usage] | None = None) -> float:
         launches = self.compiled_work(config, target, usage) if usage else self.work(config, target)

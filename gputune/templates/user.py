@@ -81,7 +81,9 @@ class UserKernel(Tunable):
                 if buffer.role == "input"
             }
             widened = {name: a.astype(np.float64 if a.dtype.kind == "f" else a.dtype) for name, a in inputs.items()}
-            cases.append(Case(inputs, np.asarray(self.template.reference(widened), np.float64).reshape(kernel.output.shape)))
+            cases.append(
+                Case(inputs, np.asarray(self.template.reference(widened), np.float64).reshape(kernel.output.shape))
+            )
         return cases
 
     def tolerance(self, config: Config, case: Case) -> Tolerance:

@@ -31,7 +31,13 @@ class Winograd(Variant[Conv2d]):
 
     def applies(self) -> bool:
         conv = self.workload
-        return (conv.window, conv.stride, conv.dilation, conv.groups, conv.dtype) == ((3, 3), (1, 1), (1, 1), 1, "float32")
+        return (conv.window, conv.stride, conv.dilation, conv.groups, conv.dtype) == (
+            (3, 3),
+            (1, 1),
+            (1, 1),
+            1,
+            "float32",
+        )
 
     @property
     def text(self) -> str:
@@ -46,7 +52,9 @@ class Winograd(Variant[Conv2d]):
     def product(self) -> Product:
         conv, points = self.workload, (self.tile + 2) ** 2
         weights = Operand(False, conv.filters, points * conv.channels * conv.filters)
-        patches = Operand(conv.channels_last, conv.channels if conv.channels_last else self.tiles, points * conv.channels * self.tiles)
+        patches = Operand(
+            conv.channels_last, conv.channels if conv.channels_last else self.tiles, points * conv.channels * self.tiles
+        )
         if conv.channels_last:
             return Product("simt", points, self.tiles, conv.filters, conv.channels, patches, weights, conv.filters)
         return Product("simt", points, conv.filters, self.tiles, conv.channels, weights, patches, self.tiles)
@@ -94,7 +102,9 @@ class Winograd(Variant[Conv2d]):
         written = self.tile**2 * (1 + conv.residual)
         multiply = Loop(self.product, config).work(target, 4)
         return [
-            main_loop.flat_work(conv.channels * self.tiles, 2 * points, 4, 4 * math.prod(conv.input) + patches, 50 + 10 * points),
+            main_loop.flat_work(
+                conv.channels * self.tiles, 2 * points, 4, 4 * math.prod(conv.input) + patches, 50 + 10 * points
+            ),
             replace(multiply, memory_bytes=multiply.memory_bytes - patch_bytes + patches + products),
             main_loop.flat_work(
                 conv.filters * self.tiles,

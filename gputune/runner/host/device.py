@@ -20,7 +20,15 @@ from gputune.trial import Failure, TrialError
 FOLDER = Path(__file__).parent
 MAX_BUFFERS = 32
 # Without -fno-strict-aliasing, a load through a vector cast can return stale data.
-OPTIONS = ("-std=c++17", "-fno-strict-aliasing", "-fwrapv", "-fvisibility=hidden", "-fno-exceptions", "-w", f"-I{FOLDER}")
+OPTIONS = (
+    "-std=c++17",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+    "-fvisibility=hidden",
+    "-fno-exceptions",
+    "-w",
+    f"-I{FOLDER}",
+)
 # Kernels that do not use load() and store() get their alignment checked by the compiler, with a trap.
 ALIGNMENT_TRAPS = ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
 EXTERN_SHARED = re.compile(r"extern\s+__shared__\s+(?:__align__\(\w+\)\s+)?([\w\s]+?)\s+(\w+)\s*\[\s*\]\s*;")
@@ -67,7 +75,9 @@ def _headers() -> tuple[str, ...]:
 @cache
 def host_runtime() -> Callable[[Any], bytes | None]:
     source = (FOLDER / "runtime.cpp").read_text(encoding="utf-8")
-    launch = ctypes.CDLL(str(build_library([*host_compiler(), *OPTIONS, "-O2"], source, ".cpp", *_headers()))).gputune_launch
+    launch = ctypes.CDLL(
+        str(build_library([*host_compiler(), *OPTIONS, "-O2"], source, ".cpp", *_headers()))
+    ).gputune_launch
     launch.restype = ctypes.c_char_p
     return launch
 
@@ -98,7 +108,9 @@ class HostModule:
         except (CompileError, OSError) as error:
             raise TrialError(Failure.COMPILE, f"the source does not build for the CPU: {error}") from error
 
-    def launch(self, launch: Launch, arrays: Sequence[Array], backwards: bool = False, blocks: range | None = None) -> Traffic:
+    def launch(
+        self, launch: Launch, arrays: Sequence[Array], backwards: bool = False, blocks: range | None = None
+    ) -> Traffic:
         """`backwards` reverses the order of blocks, warps and lanes. `blocks` runs only those."""
         if len(arrays) > MAX_BUFFERS:
             raise TrialError(Failure.LAUNCH, f"the CPU runs launches of at most {MAX_BUFFERS} arguments")

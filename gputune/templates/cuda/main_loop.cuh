@@ -25,9 +25,9 @@ struct Pipeline {
     using TileA = SharedTile<A, BLOCK_M>;
     using TileB = SharedTile<B, BLOCK_N>;
     using WarpCore = Core<TileA, TileB>;
-    static constexpr int STAGE_SIZE = TileA::SIZE + TileB::SIZE;
+    static constexpr int STAGE_BYTES = (TileA::SIZE + TileB::SIZE) * sizeof(scalar_t);
     static constexpr int STEPS = BLOCK_K / WarpCore::STEP_K;
-    static_assert(STAGES * STAGE_SIZE * sizeof(scalar_t) <= SHARED_BYTES, "the launch must cover every stage");
+    static_assert(STAGES * STAGE_BYTES <= SHARED_BYTES, "the launch must cover every stage");
 
     TileLoader<A, TileA> loader_a;
     TileLoader<B, TileB> loader_b;
@@ -39,25 +39,26 @@ struct Pipeline {
           core(threadIdx.x / 32 / (BLOCK_N / WARP_N) * WARP_M, threadIdx.x / 32 % (BLOCK_N / WARP_N) * WARP_N,
                threadIdx.x % 32) {}
 
-    static DEVICE scalar_t* smem_a(int stage) { return reinterpret_cast<scalar_t*>(dynamic_shared()) + stage; }
+    static DEVICE scalar_t* smem_a(int stage) { return reinterpret_cast<scalar_t*>(dynamic_shared() + stage); }
     static DEVICE scalar_t* smem_b(int stage) { return smem_a(stage) + TileA::SIZE; }
     // A stage is named by its offset in shared memory.
     static DEVICE int after(int stage) {
-        return STAGES == 2 ? stage ^ STAGE_SIZE : stage == (STAGES - 1) * STAGE_SIZE ? 0 : stage + STAGE_SIZE;
+        return STAGES == 2 ? stage ^ STAGE_BYTES : stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
     }
 
     // Start a tile on its way: into registers, or with three stages and more, straight into shared memory.
     DEVICE void request(index_t tile, int stage) {
-        if (tile < K_TILES) {
-            if constexpr (STAGES > 2) {
+        if constexpr (STAGES > 2) {
+            if (tile < K_TILES) {
                 loader_a.copy(first_tile + tile, smem_a(stage));
                 loader_b.copy(first_tile + tile, smem_b(stage));
-            } else {
-                loader_a.fetch(first_tile + tile);
-                loader_b.fetch(first_tile + tile);
             }
+            commit_copies();
+        } else {
+            // Past the end, fetch the last tile again: ptxas would move a branch, and its loads, below the arithmetic.
+            loader_a.fetch(first_tile + smaller(tile, K_TILES - 1));
+            loader_b.fetch(first_tile + smaller(tile, K_TILES - 1));
         }
-        if constexpr (STAGES > 2) commit_copies();
     }
 
     // Make the oldest requested tile readable in `stage`.
@@ -74,8 +75,8 @@ struct Pipeline {
 
     DEVICE void run() {
         constexpr int AHEAD = STAGES > 2 ? STAGES - 1 : 1;
-        UNROLL for (int tile = 0; tile < AHEAD; ++tile) request(tile, tile * STAGE_SIZE);
-        int stage = 0, free_stage = (STAGES - 1) * STAGE_SIZE;
+        UNROLL for (int tile = 0; tile < AHEAD; ++tile) request(tile, tile * STAGE_BYTES);
+        int stage = 0, free_stage = (STAGES - 1) * STAGE_BYTES;
         publish(stage);
 
         typename WarpCore::Fragment current, next;

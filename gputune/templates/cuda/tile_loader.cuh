@@ -46,10 +46,15 @@ struct TileLoader {
 
     static DEVICE bool has_work() { return PASS_LINES <= LINES || threadIdx.x < LINES * LINE_THREADS; }
     static DEVICE int line(int across) {
-        const int own = threadIdx.x / LINE_THREADS;
-        return PASS_LINES % 8 ? Tile::spread(own + across * PASS_LINES) : Tile::spread(own) + across * PASS_LINES;
+        return Tile::spread(threadIdx.x / LINE_THREADS) + Tile::spread(across * PASS_LINES);
     }
     static DEVICE int position(int along) { return int(threadIdx.x % LINE_THREADS) * VEC + along * LINE_THREADS * VEC; }
+
+    // The thread's own part is kept apart from the constant one, which then costs no instruction.
+    static DEVICE scalar_t* destination(scalar_t* smem, int across, int along) {
+        scalar_t* own = smem + Tile::line_offset(line(0), position(0));
+        return own + Tile::line_offset(Tile::spread(across * PASS_LINES), along * LINE_THREADS * VEC);
+    }
 
     DEVICE TileLoader(const scalar_t* data, index_t group, index_t first_row) : data(data) {
         UNROLL for (int i = 0; i < (K_MAJOR ? ACROSS : ALONG); ++i) {
@@ -79,7 +84,7 @@ struct TileLoader {
     DEVICE void deposit(scalar_t* smem) const {
         UNROLL for (int i = 0; i < ACROSS; ++i)
             UNROLL for (int j = 0; j < ALONG; ++j) {
-                scalar_t* to = smem + Tile::line_offset(line(i), position(j));
+                scalar_t* to = destination(smem, i, j);
                 if constexpr (Tile::TRANSPOSES) {
                     UNROLL for (int v = 0; v < VEC; ++v) store(to + v * Tile::ROWS, staged[i][j].get(v), has_work());
                 } else {
@@ -95,7 +100,7 @@ struct TileLoader {
         UNROLL for (int i = 0; i < ACROSS; ++i)
             UNROLL for (int j = 0; j < ALONG; ++j) {
                 const Element element = locate(tile, i, j);
-                copy_async<sizeof(Vector)>(smem + Tile::line_offset(line(i), position(j)),
+                copy_async<sizeof(Vector)>(destination(smem, i, j),
                                            data + (element.exists ? element.offset : 0), element.exists);
             }
     }

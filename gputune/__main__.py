@@ -1,0 +1,5 @@
+import sys
+
+from gputune.cli import main
+
+sys.exit(main())

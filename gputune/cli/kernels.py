@@ -1,0 +1,188 @@
+"""The commands that look at kernels: `bench` and `inspect`."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gputune import bench as benching
+from gputune.cli import options, output
+from gputune.cli.progress import note
+from gputune.deploy.entry import Entry
+from gputune.errors import InputError
+from gputune.inspection import inspect_kernel
+from gputune.runner.choose import RunnerOptions
+from gputune.store.file import read_records
+from gputune.store.series import all_series, best_series, on_one_device
+from gputune.target import Target, find_target
+from gputune.task import Task
+from gputune.templates.operators import Operator
+from gputune.trial import DEFAULT, ESTIMATED
+from gputune.wording import describe_workload, duration
+from gputune.workload import Workload
+
+RECORDS_HELP = f"where the winners are (default {options.DEFAULT_RECORDS}, if it exists)"
+
+
+def add_commands(commands: Any) -> None:
+    parser = options.command(commands, "bench", "time tuned, default and vendor kernels side by side", bench)
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help=options.SOURCE_HELP)
+    parser.add_argument("--records", help=RECORDS_HELP + "; the vendor's times are added to it")
+    options.add_runner_options(parser)
+    options.add_source_options(parser)
+
+    parser = options.command(
+        commands, "inspect", "show a kernel's resources, access patterns and instructions", inspect
+    )
+    parser.add_argument("sources", nargs=1, metavar="SOURCE", help=options.SOURCE_HELP)
+    parser.add_argument("--layer", help="a layer's name, or a task's number from 1 (default: all)")
+    parser.add_argument("--records", help=RECORDS_HELP)
+    parser.add_argument(
+        "--config",
+        type=options.parsed_by(json.loads),
+        metavar="JSON",
+        help="knobs to change in the best or default config",
+    )
+    parser.add_argument("--source", action="store_true", help="also print the CUDA source")
+    options.add_device_options(parser)
+    options.add_source_options(parser)
+
+
+def _records(arguments: argparse.Namespace) -> str | None:
+    if arguments.records:
+        read_records(arguments.records)  # a mistyped path is an error, and not a new file
+        return str(arguments.records)
+    return options.DEFAULT_RECORDS if Path(options.DEFAULT_RECORDS).exists() else None
+
+
+def bench(arguments: argparse.Namespace) -> int:
+    tasks, rows = options.load_sources(arguments.sources, arguments), []
+    if not tasks:
+        raise InputError("there are no tasks to time")
+    for row in benching.bench(tasks, _records(arguments), RunnerOptions(**options.runner_options(arguments))):
+        rows.append(row)
+        note(f"{len(rows)}/{len(tasks)} {row.name}")
+    totals = benching.totals(rows)
+    status = int(totals["default"] is None)
+    if arguments.json:
+        output.print_json(
+            {"tasks": list(map(asdict, rows)), "total": totals, "device": rows[0].device, "evidence": rows[0].evidence}
+        )
+        return status
+
+    def cells(times: Mapping[str, Any]) -> list[str]:
+        ours = times["tuned"] or times["default"]
+        return [
+            *(duration(times[column]) for column in benching.COLUMNS),
+            f"{times['vendor'] / ours:.2f}×" if times["vendor"] and ours else "-",
+        ]
+
+    output.say(f"Device: {rows[0].device} ({rows[0].evidence})")
+    output.print_table(
+        ("layer", ">count", *(f">{column}" for column in benching.COLUMNS), ">speed-up", "note"),
+        [*([row.name, row.count, *cells(asdict(row)), row.note] for row in rows), ["total", "", *cells(totals), ""]],
+    )
+    if untuned := sum(row.tuned is None for row in rows):
+        output.say(f"{untuned} tasks are untuned, and count with their default kernels.")
+    if rows[0].evidence == ESTIMATED:
+        output.say("These times are estimates, not measurements. Comparing with cuDNN and cuBLAS needs a GPU.")
+    return status
+
+
+def inspect(arguments: argparse.Namespace) -> None:
+    tasks = options.load_sources(arguments.sources, arguments)
+    chosen = [task for task in tasks if arguments.layer is None or arguments.layer in task.layers]
+    chosen = chosen or [task for number, task in enumerate(tasks, 1) if str(number) == arguments.layer]
+    if not chosen:
+        raise InputError(f"there is no layer {arguments.layer!r}; `gputune tasks` lists them")
+    entries, target = _winners(arguments)
+    reports = [_inspect_task(task, entries, target, arguments.config) for task in chosen]
+    if arguments.json:
+        return output.print_json({"target": target.name, "tasks": reports})
+    for report in reports:
+        _print_inspection(report, target)
+        if arguments.source:
+            print(report["source"])
+    return None
+
+
+def _winners(arguments: argparse.Namespace) -> tuple[list[Entry], Target]:
+    path = _records(arguments)
+    series = [one for one in all_series(read_records(path)) if one.is_kernel] if path else []
+    if not arguments.device and not any(arguments.target in (None, one.latest.target) for one in series):
+        return [], find_target(arguments.target)
+    series = best_series(on_one_device(series, arguments.device, arguments.target), by=("workload",))
+    return [Entry.of_series(one) for one in series if one.winner], series[0].target
+
+
+def _inspect_task(task: Task, entries: list[Entry], target: Target, changes: Any) -> dict[str, Any]:
+    assert isinstance(task.workload, Workload)
+    operator = Operator(task.workload)
+    entry = next((e for e in entries if e.workload == operator.identity), None) or Entry.untuned(
+        operator, task.layers, "", target
+    )
+    config, kernel, evidence, seconds = entry.config, entry.kernel, entry.evidence, entry.seconds
+    if changes is not None:
+        config = _changed(operator, config, changes, target)
+        kernel, evidence, seconds = operator.render(config), ESTIMATED, operator.estimate(config, target)
+    return {
+        "name": task.name,
+        "workload": operator.identity,
+        "config": config,
+        "evidence": evidence,
+        "seconds": seconds,
+        "roofline": operator.roofline(target),
+        "launches": inspect_kernel(kernel, target),
+        "source": kernel.source,
+    }
+
+
+def _changed(operator: Operator, config: dict[str, Any], changes: Any, target: Target) -> dict[str, Any]:
+    """A change of variant starts from that variant's best estimate."""
+    if not isinstance(changes, dict):
+        raise InputError('--config must be a JSON object, such as {"block_k": 16}')
+    name = changes.get("variant", config["variant"])
+    if name != config["variant"] and name in list(operator.variants):
+        config = min(operator.variants[name].configs(target), key=lambda c: operator.estimate(c, target), default={})
+    config = config | changes
+    if problem := operator.problem(config, target):
+        raise InputError(f"--config does not suit {describe_workload(operator.identity)}: {problem}")
+    return config
+
+
+def _print_inspection(report: Mapping[str, Any], target: Target) -> None:
+    say = output.say
+    say(f"{report['name']}: {describe_workload(report['workload'])}")
+    say(f"  config: {json.dumps(report['config'])}")
+    time = "untuned" if report["evidence"] == DEFAULT else f"{duration(report['seconds'])} ({report['evidence']})"
+    say(f"  time: {time}; roofline on {target.name}: {duration(report['roofline'])}")
+    for launch in report["launches"]:
+        say(
+            f"  {launch['entry']}{' (once)' if launch['once'] else ''}: grid {list(launch['grid'])}, "
+            f"block {list(launch['block'])}"
+        )
+        say(
+            f"    {launch['registers']} registers, {launch['spill_bytes']} bytes of spills, "
+            f"{launch['shared_bytes']} bytes of shared memory"
+        )
+        say(
+            f"    occupancy {launch['occupancy']:.0%} ({launch['resident_warps']} warps on an SM), "
+            f"{launch['waves']:.2f} waves"
+        )
+        if traffic := launch["traffic"]:
+            requests = max(1, traffic["global_requests"])
+            say(
+                "    one block on the CPU: "
+                f"{traffic['bank_conflicts']} bank conflicts in {traffic['shared_requests']} shared requests; "
+                f"{traffic['global_sectors'] / requests:.1f} sectors a global request (at best "
+                f"{traffic['fewest_sectors'] / requests:.1f})"
+            )
+        if loop := launch["main_loop"]:
+            mix = ", ".join(f"{opcode} {count / loop['length']:.1%}" for opcode, count in list(loop["mix"].items())[:6])
+            say(f"    main loop: {loop['length']} instructions; {mix}")
+            if loop["prefetch_distance"] is not None:
+                say(f"    {loop['prefetch_distance']:g} multiply-adds between a global load and the next shared store")
+    for text in dict.fromkeys(text for launch in report["launches"] for text in launch["notes"]):
+        say(f"  not shown: {text}")

@@ -1,0 +1,128 @@
+"""Options that several commands share."""
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from gputune.errors import InputError
+from gputune.frontend import load_tasks, source_options
+from gputune.frontend.layer_list import parse_dtype
+from gputune.frontend.networks import NETWORKS
+from gputune.frontend.spreadsheet import integers
+from gputune.target import TARGETS
+from gputune.task import TaskList
+
+T = TypeVar("T")
+
+DEFAULT_RECORDS = "records/mine.h5"
+SOURCE_HELP = f"a built-in network ({', '.join(NETWORKS)}), a .csv layer list or an .onnx model"
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def command(
+    commands: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int | None]
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def parsed_by(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Has argparse show the parser's own message."""
+
+    def wrapper(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return wrapper
+
+
+def parse_duration(text: str) -> float:
+    amount = r"\d+(?:\.\d+)?"
+    if re.fullmatch(amount, text):
+        return float(text)
+    if not re.fullmatch(rf"(?:{amount}(?:s|m|min|h|d))+", text.lower()):
+        raise ValueError(f"{text!r} is not a duration such as 90s, 20m, 6h or 1h30m")
+    return sum(float(number) * UNIT_SECONDS[unit] for number, unit in re.findall(rf"({amount})([smhd])", text.lower()))
+
+
+def parse_named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, shape = text.rpartition("=")
+    if not name:
+        raise ValueError(f"{text!r} is not of the form NAME=1x3x224x224")
+    return name, integers(shape)
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sources")
+    group.add_argument("--batch", type=int, help="of a built-in network (default 1)")
+    group.add_argument(
+        "--dtype", type=parsed_by(parse_dtype), help="of a built-in network: float32 (default) or float16"
+    )
+    group.add_argument("--layout", type=str.upper, help="of a built-in image network: NCHW (default) or NHWC")
+    group.add_argument("--sequence", type=int, help="bert_base's sequence length (default 128)")
+    group.add_argument(
+        "--shape",
+        dest="shapes",
+        action="append",
+        type=parsed_by(parse_named_shape),
+        metavar="NAME=1x3x224x224",
+        help="the shape of an ONNX model's input; may be repeated",
+    )
+
+
+def add_target_option(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--target", type=str.lower, help=f"{purpose}: {', '.join(TARGETS)}")
+
+
+def add_device_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="among several in the records: the GPU's name, as `show` gives it")
+    add_target_option(parser, "among several in the records")
+
+
+def add_runner_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("runner")
+    group.add_argument("--runner", default="auto", help="auto (default), cuda or offline")
+    add_target_option(parser, "the GPU to estimate for offline (default v100), or to insist on")
+    group.add_argument(
+        "--devices", type=parsed_by(integers), metavar="0,1", help="the GPUs to use (default: all that are visible)"
+    )
+    group.add_argument("--cache", default="cold", help="cold (default) rotates buffers past L2; warm reuses them")
+    group.add_argument(
+        "--timeout", type=parsed_by(parse_duration), default=10.0, help="for one run of a candidate (default 10s)"
+    )
+    group.add_argument("--cluster", metavar="ADDRESS", help="a Dask scheduler to send the work to")
+    group.add_argument("--priority", type=int, default=0, help="on a cluster, higher goes first (default 0)")
+
+
+def runner_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        name: getattr(arguments, name)
+        for name in ("runner", "target", "devices", "cache", "timeout", "cluster", "priority")
+    }
+
+
+def load_sources(sources: Sequence[str], arguments: argparse.Namespace) -> TaskList:
+    """Each option goes to the sources that it applies to, and must apply to some."""
+    given = {name: getattr(arguments, name) for name in ("batch", "dtype", "layout", "sequence")}
+    given = {
+        name: value
+        for name, value in (given | {"shapes": dict(arguments.shapes or ()) or None}).items()
+        if value is not None
+    }
+    for name in given:
+        if not any(name in source_options(source) for source in sources):
+            raise InputError(
+                f"--{name.removesuffix('s')} does not apply to {', '.join(sources) or 'this command without --for'}"
+            )
+    lists = [
+        load_tasks(source, **{name: given[name] for name in source_options(source) if name in given})
+        for source in sources
+    ]
+    return TaskList(
+        (task for tasks in lists for task in tasks), dict.fromkeys(note for tasks in lists for note in tasks.untuned)
+    )

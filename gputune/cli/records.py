@@ -1,0 +1,147 @@
+"""The commands that read records: `show`, `merge`, `export` and `report`."""
+
+import argparse
+import json
+import math
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import gputune
+from gputune.cli import options, output
+from gputune.errors import Error, InputError
+from gputune.files import replace_file, user_path
+from gputune.report import changes as comparing
+from gputune.report.page import render_page
+from gputune.result import TaskResult, summarise
+from gputune.store.file import read_records
+from gputune.store.series import all_series, best_series, on_one_device
+from gputune.wording import duration
+
+REGRESSION = 3
+
+
+def add_commands(commands: Any) -> None:
+    parser = options.command(commands, "show", "print each task's best", show)
+    parser.add_argument("records", metavar="RECORDS")
+    parser.add_argument("--csv", action="store_true", help="print CSV")
+    options.add_device_options(parser)
+
+    parser = options.command(commands, "merge", "add record files to another", merge)
+    parser.add_argument("records", nargs="+", metavar="RECORDS")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE", help="it keeps what it already holds")
+
+    parser = options.command(
+        commands, "export", "write the best kernels to a folder that works without gputune", export
+    )
+    parser.add_argument("records", metavar="RECORDS")
+    parser.add_argument("-o", "--output", required=True, metavar="DIR")
+    parser.add_argument(
+        "--for",
+        dest="sources",
+        action="append",
+        default=[],
+        metavar="SOURCE",
+        help="add default kernels for this network's untuned layers",
+    )
+    parser.add_argument("--measured-only", action="store_true", help="refuse estimated records")
+    parser.add_argument(
+        "--prefix", default="gputune", help="of the C launcher's files and symbols (default %(default)s)"
+    )
+    options.add_device_options(parser)
+    options.add_source_options(parser)
+
+    parser = options.command(commands, "report", "write a self-contained HTML page about the records", report)
+    parser.add_argument("records", metavar="RECORDS")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE.html")
+    parser.add_argument("--against", metavar="OLD", help="records to compare with (default: the previous run)")
+    parser.add_argument(
+        "--fail-on-regression",
+        type=options.parsed_by(_percent),
+        metavar="PCT",
+        help="exit with 3 if a layer got this much slower",
+    )
+
+
+def show(arguments: argparse.Namespace) -> None:
+    if arguments.csv and arguments.json:
+        raise InputError("choose one of --csv and --json")
+    series = all_series(read_records(arguments.records))
+    if arguments.device or arguments.target:
+        series = on_one_device(series, arguments.device, arguments.target)
+    series = best_series(series)
+    results = [summarise(one) for one in series]
+    rows = [
+        asdict(result) | {"vendor_seconds": one.vendor_seconds} for result, one in zip(results, series, strict=True)
+    ]
+    if arguments.json:
+        output.print_json({"tasks": rows})
+    elif arguments.csv:
+        output.print_csv([*(field.name for field in fields(TaskResult)), "vendor_seconds"], rows)
+    elif results:
+        output.print_results(results)
+    else:
+        output.say("The file holds no records yet.")
+
+
+def merge(arguments: argparse.Namespace) -> None:
+    gputune.merge(arguments.records, arguments.output)
+    count = len(read_records(arguments.output))
+    if arguments.json:
+        output.print_json({"output": arguments.output, "records": count})
+    else:
+        output.say(f"{arguments.output} holds {count} records.")
+
+
+def export(arguments: argparse.Namespace) -> None:
+    settings = {name: getattr(arguments, name) for name in ("target", "device", "measured_only", "prefix")}
+    gputune.export(
+        arguments.records, arguments.output, for_tasks=options.load_sources(arguments.sources, arguments), **settings
+    )
+    manifest = json.loads((user_path("output", arguments.output) / "manifest.json").read_bytes())
+    if arguments.json:
+        output.print_json(manifest)
+    else:
+        output.say(
+            f"Exported {len(manifest['kernels'])} kernels for {manifest['device']} ({manifest['arch']}) to "
+            f"{arguments.output}"
+        )
+
+
+def report(arguments: argparse.Namespace) -> int:
+    table = read_records(arguments.records)
+    older = read_records(arguments.against) if arguments.against else comparing.before_latest_runs(table)
+    changes = comparing.compare(table, older)
+    baseline = Path(arguments.against).name if arguments.against else "the previous run"
+    page = user_path("output", arguments.output)
+    if page.suffix in (".h5", ".hdf5") or page in [
+        user_path("records", path) for path in (arguments.records, arguments.against) if path
+    ]:
+        raise InputError(f"the report would overwrite the records {arguments.output}; name an .html file")
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(page, render_page(Path(arguments.records).name, table, changes, baseline).encode())
+    except OSError as error:
+        raise Error(f"cannot write the report {page}: {error.strerror}") from error
+
+    slower = comparing.regressions(changes, arguments.fail_on_regression or 0)
+    if arguments.json:
+        output.print_json(
+            {"output": arguments.output, "changes": list(map(asdict, changes)), "regressions": [c.name for c in slower]}
+        )
+    else:
+        output.say(f"Wrote {arguments.output}, comparing {len(changes)} tasks with {baseline}.")
+        for change in slower:
+            now = "fails" if change.after is None else duration(change.after)
+            output.say(
+                f"Slower: {change.name} on {change.device}, "
+                f"{duration(change.before)} before and now {now} ({change.evidence})"
+            )
+    return REGRESSION if slower and arguments.fail_on_regression is not None else 0
+
+
+def _percent(text: str) -> float:
+    value = float(text.removesuffix("%"))
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{text!r} is not a percentage of 0 or more")
+    return value

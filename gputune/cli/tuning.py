@@ -1,0 +1,101 @@
+"""The commands `tune` and `tasks`."""
+
+import argparse
+from dataclasses import asdict
+from typing import Any
+
+import gputune
+from gputune.cli import options, output
+from gputune.cli.progress import ProgressDisplay
+from gputune.errors import Error
+from gputune.task import tunable_of
+from gputune.wording import describe_workload
+
+
+def add_commands(commands: Any) -> None:
+    parser = options.command(commands, "tune", "find the fastest kernel for each layer", tune)
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help=options.SOURCE_HELP)
+    parser.add_argument("--records", default=options.DEFAULT_RECORDS, help="the record file (default %(default)s)")
+    parser.add_argument(
+        "--trials", type=int, help="the total, with those in the records (default 128 a task; 8 offline)"
+    )
+    parser.add_argument(
+        "--time", type=options.parsed_by(options.parse_duration), help="such as 6h; alone, it lifts the cap on trials"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--strategy", default="evolutionary", help="evolutionary (default), replay-func or replay-trace"
+    )
+    parser.add_argument("--scheduler", default="gradient", help="gradient (default) or round-robin")
+    parser.add_argument(
+        "--warm-start",
+        action="append",
+        default=[],
+        metavar="RECORDS",
+        help="other records to learn from; may be repeated",
+    )
+    parser.add_argument("--early-stopping", type=int, metavar="N", help="stop after N trials with no gain in the total")
+    parser.add_argument(
+        "--task-early-stopping", type=int, metavar="N", help="stop a task after N of its trials with no gain"
+    )
+    parser.add_argument("-v", "--verbose", action="store_true", help="log why each round goes where it does")
+    options.add_runner_options(parser)
+    options.add_source_options(parser)
+
+    parser = options.command(commands, "tasks", "list a network's tasks, and what is not tuned", list_tasks)
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help=options.SOURCE_HELP)
+    options.add_source_options(parser)
+
+
+def tune(arguments: argparse.Namespace) -> None:
+    tasks = options.load_sources(arguments.sources, arguments)
+    passed = (
+        "records",
+        "trials",
+        "seed",
+        "strategy",
+        "scheduler",
+        "warm_start",
+        "early_stopping",
+        "task_early_stopping",
+    )
+    settings = {name: getattr(arguments, name) for name in passed} | options.runner_options(arguments)
+    display = ProgressDisplay()
+    try:
+        result = gputune.tune(tasks, time_limit=arguments.time, callback=display, **settings)
+    finally:
+        display.close()
+        if (last := display.result) and arguments.json:
+            output.print_json(
+                asdict(last)
+                | {"total_seconds": last.total_seconds, "left_out": last.left_out, "untuned": tasks.untuned}
+            )
+        elif last:
+            output.print_results(last.tasks)
+            output.print_untuned(tasks.untuned)
+    if result.total_seconds is None and any(task.dropped or task.trials for task in result.tasks):
+        raise Error("no task has a working kernel")
+
+
+def list_tasks(arguments: argparse.Namespace) -> None:
+    tasks = options.load_sources(arguments.sources, arguments)
+    tunables = [tunable_of(task.workload) for task in tasks]
+    rows: list[dict[str, Any]] = [
+        {
+            "name": task.name,
+            "layers": task.layers,
+            "count": task.count,
+            "workload": tunable.identity,
+            "flops": tunable.flops,
+        }
+        for task, tunable in zip(tasks, tunables, strict=True)
+    ]
+    if arguments.json:
+        return output.print_json({"tasks": rows, "untuned": tasks.untuned})
+    output.print_table(
+        ("layer", "workload", ">count", ">MFLOP"),
+        ((row["name"], describe_workload(row["workload"]), row["count"], f"{row['flops'] / 1e6:.1f}") for row in rows),
+    )
+    flops = sum(row["count"] * row["flops"] for row in rows)
+    output.say(f"{len(tasks)} tasks for {sum(task.count for task in tasks)} layers, {flops / 1e9:.2f} GFLOP in all.")
+    return output.print_untuned(tasks.untuned)

@@ -1,0 +1,1 @@
+"""Using the winners: looking them up, calling them, running whole models, and exporting."""

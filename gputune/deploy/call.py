@@ -1,0 +1,136 @@
+"""Calls a loaded kernel on the caller's arrays."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from gputune.deploy.arrays import Kind, Kinds
+from gputune.errors import Error, InputError
+from gputune.kernel import Buffer, Kernel
+from gputune.runner.device import Launcher
+from gputune.trial import TrialError
+
+
+class Program:
+    """A loaded kernel, and the scratch buffers of each stream that has called it.
+
+    Scratch is kept, and not freed after the call, because a captured graph goes on using it.
+    """
+
+    def __init__(self, kernel: Kernel, launcher: Launcher, kinds: Kinds) -> None:
+        self.kernel = kernel
+        self.launcher = launcher
+        self.kinds = kinds
+        self.inputs = {buffer.name: buffer for buffer in kernel.buffers if buffer.role == "input"}
+        self.output = kernel.output
+        self.output_bytes = kernel.output.nbytes
+        self._sizes = {buffer.name: buffer.nbytes for buffer in kernel.buffers}
+        self._dtypes: dict[tuple[Kind, str], Any] = {}
+        self._scratch: dict[tuple[Kind, int, bool], tuple[dict[str, Any], object]] = {}
+        self._has_scratch = len(kernel.buffers) > len(self.inputs) + 1
+        # Two threads on one stream must not interleave launches that share scratch.
+        self._launching = threading.Lock()
+
+    def address(self, kind: Kind, buffer: Buffer, array: Any) -> int:
+        """Checks the array against the buffer. Returns 0 if the kernel cannot use it where it lies."""
+        if self.kinds.by_type.get(type(array)) is not kind and self.kinds.of(buffer.name, array) is not kind:
+            raise InputError(f"{buffer.name} must be a {kind.name} array, like the others")
+        dtype = self._dtypes.get((kind, buffer.dtype))
+        if dtype is None:
+            dtype = self._dtypes[kind, buffer.dtype] = kind.dtype(buffer.dtype)
+        if array.shape != buffer.shape or array.dtype != dtype:
+            raise InputError(
+                f"{buffer.name} must be {buffer.dtype} of shape {list(buffer.shape)}, "
+                f"not {array.dtype} of shape {list(array.shape)}"
+            )
+        address = kind.address(array)
+        return 0 if address % buffer.alignment else address
+
+    def usable(self, kind: Kind, buffer: Buffer, array: Any) -> tuple[Any, int, int]:
+        """The array, or a copy if it is strided or misaligned, and the addresses that it spans."""
+        address = self.address(kind, buffer, array)
+        if not address:
+            array, source = kind.empty(buffer.shape, buffer.dtype), array
+            kind.copy(array, source)
+            address = kind.address(array)
+        return array, address, address + self._sizes[buffer.name]
+
+    def allocate(self, kind: Kind, *roles: str) -> tuple[dict[str, Any], object]:
+        """Launch arguments for new buffers with these roles, and what keeps them alive."""
+        arrays = {b.name: kind.empty(b.shape, b.dtype) for b in self.kernel.buffers if b.role in roles}
+        return {name: kind.argument(array) for name, array in arrays.items()}, arrays
+
+    def launch(self, kind: Kind, arguments: dict[str, Any], repack: bool, compute: bool = True) -> None:
+        stream, on_stream = kind.stream()
+        try:
+            with self._launching, on_stream:
+                if self._has_scratch:
+                    key = (kind, stream, repack and compute)
+                    if key not in self._scratch:
+                        self._scratch[key] = self.allocate(kind, "scratch", *(["packed"] if key[2] else []))
+                    arguments.update(self._scratch[key][0])
+                for launch in self.kernel.launches:
+                    if repack if launch.once else compute:
+                        self.launcher(launch, [arguments[name] for name in launch.args])
+        except TrialError as error:
+            raise Error(f"the kernel failed: {error}") from error
+
+
+class BoundKernel:
+    """A kernel with some inputs fixed. Call it with the others, in order or by name, and optionally `out`."""
+
+    def __init__(self, program: Program, fixed: Mapping[str, Any]) -> None:
+        if unknown := fixed.keys() - program.inputs.keys():
+            raise InputError(f"the kernel has no input {min(unknown)}; it takes {', '.join(program.inputs)}")
+        self._program = program
+        self._free = {name: buffer for name, buffer in program.inputs.items() if name not in fixed}
+        self._kind = kind = next((program.kinds.of(name, array) for name, array in fixed.items()), None)
+        self._arguments: dict[str, Any] = {}
+        self._spans: list[tuple[Any, int, int]] = []
+        needed = {name for launch in program.kernel.launches if launch.once for name in launch.args}
+        self._repacks = bool(needed)  # on every call, unless all that it reads is fixed
+        if kind is None:
+            return
+        self._spans = [program.usable(kind, program.inputs[name], array) for name, array in fixed.items()]
+        self._arguments = {name: kind.argument(span[0]) for name, span in zip(fixed, self._spans, strict=True)}
+        if needed and not needed & self._free.keys():
+            packed, self._packed = program.allocate(kind, "packed")
+            self._arguments |= packed
+            program.launch(kind, dict(self._arguments), repack=True, compute=False)
+            self._repacks = False
+        kind.wait()  # later calls may come on other streams
+
+    def __call__(self, *arrays: Any, out: Any = None, **named: Any) -> Any:
+        program, free = self._program, self._free
+        if named or len(arrays) != len(free):
+            arrays = self._in_order(arrays, named)
+        kind = self._kind or program.kinds.of("the input", arrays[0] if arrays else out)
+        arguments, spans = self._arguments.copy(), self._spans.copy()
+        for buffer, array in zip(free.values(), arrays, strict=True):
+            span = program.usable(kind, buffer, array)
+            spans.append(span)
+            arguments[buffer.name] = kind.argument(span[0])
+
+        output, result = program.output, out
+        if out is not None:
+            start = program.address(kind, output, out)
+            kind.require_writable(out)
+            end = start + program.output_bytes
+            for _, first, last in spans:
+                if first < end and start < last:
+                    start = 0  # blocks would overwrite what others have yet to read
+        if out is None or not start:
+            result = kind.empty(output.shape, output.dtype)
+        arguments[output.name] = kind.argument(result)
+        program.launch(kind, arguments, self._repacks)
+        if out is None or result is out:
+            return result
+        kind.copy(out, result)
+        return out
+
+    def _in_order(self, arrays: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        rest = list(self._free)[len(arrays) :]
+        named = {name: array for name, array in named.items() if array is not None}
+        if len(arrays) > len(self._free) or set(named) != set(rest):
+            raise InputError(f"this kernel is called with {', '.join(self._free) or 'no inputs'}, and optionally out")
+        return (*arrays, *(named[name] for name in rest))

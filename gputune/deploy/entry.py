@@ -1,0 +1,58 @@
+"""A kernel that is ready to deploy, from records or from an export."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gputune.kernel import Kernel
+from gputune.space import Config, config_from_key
+from gputune.store.series import Series
+from gputune.target import Target
+from gputune.templates.tunable import Tunable
+from gputune.trial import DEFAULT
+from gputune.workload import OPERATORS, workload_from_dict
+
+
+@dataclass(frozen=True)
+class Entry:
+    workload: dict[str, Any]
+    layers: Sequence[str]
+    device: str
+    target: Target
+    evidence: str
+    config: Config
+    kernel: Kernel  # the very source that was measured
+    template: str
+    seconds: float | None = None
+    vendor_seconds: float | None = None
+    check: str = ""
+    cubin: bytes | None = None  # for target.arch
+
+    @property
+    def name(self) -> str:
+        return workload_from_dict(self.workload).name if self.workload["op"] in OPERATORS else self.workload["name"]
+
+    @classmethod
+    def of_series(cls, series: Series) -> "Entry":
+        winner = series.winner
+        assert winner is not None
+        return cls(
+            workload=series.workload,
+            layers=series.layers,
+            device=winner.device,
+            target=series.target,
+            evidence=winner.evidence,
+            config=config_from_key(winner.config),
+            kernel=series.kernel(),
+            template=winner.template,
+            seconds=winner.seconds,
+            vendor_seconds=series.vendor_seconds,
+            check=winner.check,
+        )
+
+    @classmethod
+    def untuned(cls, tunable: Tunable, layers: Sequence[str], device: str, target: Target) -> "Entry":
+        config = tunable.default()
+        return cls(
+            tunable.identity, layers, device, target, DEFAULT, config, tunable.render(config), tunable.fingerprint
+        )

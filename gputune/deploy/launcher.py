@@ -1,0 +1,79 @@
+"""An export's C launcher: the files in c/, with the chosen prefix and this export's tables."""
+
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from gputune.deploy.entry import Entry
+from gputune.errors import InputError
+
+FOLDER = Path(__file__).parent / "c"
+
+
+def launcher_files(entries: Sequence[Entry], prefix: str) -> dict[str, bytes]:
+    if prefix in ("cuda", "stdio", "stdlib", "stddef", "string"):
+        raise InputError(f"prefix {prefix!r} would hide the header {prefix}.h")
+
+    def text(file: str) -> str:
+        template = (FOLDER / file).read_text(encoding="utf-8")
+        return re.sub("prefix|PREFIX", lambda match: prefix if match[0].islower() else prefix.upper(), template)
+
+    files = {
+        f"{prefix}.h": text("launcher.h"),
+        f"{prefix}.c": text("launcher.c").replace("/* TABLES */", _tables(entries, prefix)),
+        "example.cpp": text("example.cpp"),
+        "CMakeLists.txt": text("CMakeLists.txt"),
+    }
+    return {name: contents.encode() for name, contents in files.items()}
+
+
+def _tables(entries: Sequence[Entry], prefix: str) -> str:
+    kernels: list[str] = []
+    buffers: list[str] = []
+    launches: list[str] = []
+    args: list[int] = []
+    names: dict[str, int] = {}
+    for index, entry in enumerate(entries):
+        assert entry.cubin is not None
+        kernel = entry.kernel
+        cubin = (len(entry.cubin), f"{zlib.crc32(entry.cubin)}UL")
+        kernels.append(
+            _row(_string(entry.name), *cubin, len(buffers), len(kernel.buffers), len(launches), len(kernel.launches))
+        )
+        for b in kernel.buffers:
+            buffers.append(
+                _row(_string(b.name), _string(b.dtype), f"{prefix}_{b.role}".upper(), f"{b.nbytes}u", b.alignment)
+            )
+        for launch in kernel.launches:
+            shape = (_row(*launch.grid), _row(*launch.block), launch.shared_bytes)
+            launches.append(_row(_string(launch.entry), *shape, int(launch.once), len(args), len(launch.args)))
+            args += [[buffer.name for buffer in kernel.buffers].index(name) for name in launch.args]
+        for layer in entry.layers:
+            names[layer] = index if names.get(layer, index) == index else -1
+    names |= {entry.name: index for index, entry in enumerate(entries)}
+    most_args = max(len(launch.args) for entry in entries for launch in entry.kernel.launches)
+    return "\n\n".join(
+        [
+            f"enum {{ KERNEL_COUNT = {len(kernels)}, LAUNCH_COUNT = {len(launches)}, MOST_ARGS = {most_args} }};",
+            _array("kernel_info KERNELS", kernels),
+            _array(f"{prefix}_buffer BUFFERS", buffers),
+            _array("launch_info LAUNCHES", launches),
+            f"static const int ARGS[] = {_row(*args)};",
+            _array("name_info NAMES", (_row(_string(name), index) for name, index in names.items())),
+        ]
+    )
+
+
+def _row(*values: object) -> str:
+    return "{" + ", ".join(map(str, values)) + "}"
+
+
+def _array(declaration: str, rows: Iterable[str]) -> str:
+    return f"static const {declaration}[] = {{\n" + "".join(f"    {row},\n" for row in rows) + "};"
+
+
+def _string(text: str) -> str:
+    """A literal in which a user's text can only be text. Octal escapes also rule out trigraphs."""
+    data = text.encode("utf-8", "backslashreplace")
+    return '"' + re.sub(rb"[^A-Za-z0-9_. -]", lambda match: b"\\%03o" % match[0][0], data).decode() + '"'

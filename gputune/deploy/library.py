@@ -1,0 +1,226 @@
+"""`load`, and the library of kernels that it returns."""
+
+import threading
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gputune.deploy.arrays import Kinds
+from gputune.deploy.call import BoundKernel, Program
+from gputune.deploy.entry import Entry
+from gputune.deploy.folder import read_folder
+from gputune.deploy.lookup import Catalog, Match
+from gputune.errors import Error, InputError, one_of
+from gputune.files import PathLike
+from gputune.runner import nvrtc
+from gputune.runner.device import Launcher
+from gputune.runner.gpu import Gpu, count_gpus, trial_failures, uses_gpu
+from gputune.runner.host.device import HostDevice
+from gputune.store.file import path_list, read_records
+from gputune.store.series import all_series, best_series
+from gputune.target import find_target
+from gputune.task import Task, task_list, tunable_of
+from gputune.templates.user import Template
+from gputune.trial import TrialError
+from gputune.workload import BroadcastAdd, Conv2d, Dense, Workload, broadcast_shape, dtype_name
+
+if TYPE_CHECKING:
+    from gputune.deploy.model import Model
+
+
+class UntunedWarning(UserWarning):
+    """A layer runs on a config that was not tuned for it on this device."""
+
+
+def load(
+    source: PathLike | Iterable[PathLike] | None = None,
+    runner: str = "auto",
+    target: str | None = None,
+    *,
+    strict: bool = False,
+    compile: bool = True,
+) -> "Library":
+    """Kernels from record files or export folders, or from None for the defaults. On a GPU, for the current one."""
+    entries: list[Entry] = []
+    for path in path_list("source", () if source is None else source):
+        if path.is_dir():
+            entries += read_folder(path)
+        elif compile:
+            best = best_series(all_series(read_records(path)))
+            entries += [Entry.of_series(series) for series in best if series.is_kernel and series.winner]
+        else:
+            raise InputError(f"compile=False needs export folders, which hold cubins, and {path} is not one")
+    if uses_gpu(runner):
+        count_gpus()
+        gpu = Gpu()
+        if target is not None and find_target(target).name != gpu.info.target.name:
+            raise Error(
+                f'target is {target}, but the current GPU is {gpu.info.name}; runner "offline" takes any target'
+            )
+        return Library(Catalog(entries, gpu.info.name, gpu.info.target), gpu, strict, compile)
+    only_target = target is None and len({entry.target.name for entry in entries}) == 1
+    return Library(
+        Catalog(entries, None, entries[0].target if only_target else find_target(target)), None, strict, compile
+    )
+
+
+class Library:
+    """Made by `load`. Safe to call from several threads."""
+
+    def __init__(self, catalog: Catalog, gpu: Gpu | None, strict: bool, compile: bool) -> None:
+        self._catalog = catalog
+        self._gpu = gpu
+        self._strict = strict
+        self._compile = compile
+        self._kinds = Kinds(gpu, compile)
+        self._kernels: dict[Workload | Template, BoundKernel] = {}  # with nothing bound
+        self._loading: dict[Workload | Template, threading.Lock] = {}
+
+    def lookup(self, workload: Workload | Template | Task) -> Match:
+        """Which kernel the workload gets, and on what evidence."""
+        return self._lookup(_workload(workload), self._strict)
+
+    def prepare(self, tasks: Iterable[Task | Workload | Template]) -> None:
+        """Compile and load the kernels of these tasks now, so that no call has to."""
+        for task in task_list(tasks):
+            self._kernel(_workload(task))
+
+    def bind(self, workload: Workload | Template | Task, **fixed: Any) -> BoundKernel:
+        """The fast path: fixes inputs such as `w` and `bias`, and repacks them once. Bind again if they change."""
+        program = self._kernel(_workload(workload))._program
+        return BoundKernel(program, {name: array for name, array in fixed.items() if array is not None})
+
+    def dense(
+        self, x: Any, w: Any, bias: Any = None, residual: Any = None, activation: str | None = None, *, out: Any = None
+    ) -> Any:
+        dtype, shape = self._describe(x=x, w=w), tuple(x.shape)
+        rows = tuple(size or 1 for size in shape[:-1])
+        dense = Dense(rows + shape[-1:], w.shape, dtype, bias is not None, residual is not None, activation)
+        if rows != shape[:-1]:
+            return self._empty(x, (*shape[:-1], dense.features), dtype, out)
+        return self._kernel(dense)(x, w, bias=bias, residual=residual, out=out)
+
+    def conv2d(
+        self,
+        x: Any,
+        w: Any,
+        bias: Any = None,
+        residual: Any = None,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        layout: str = "NCHW",
+        activation: str | None = None,
+        *,
+        out: Any = None,
+    ) -> Any:
+        dtype, shape = self._describe(x=x, w=w), tuple(x.shape)
+        empty = shape[:1] == (0,)
+        epilogue = (bias is not None, residual is not None, activation)
+        conv = Conv2d(
+            (1, *shape[1:]) if empty else shape, w.shape, stride, padding, dilation, groups, layout, dtype, *epilogue
+        )
+        if empty:
+            return self._empty(x, (0, *conv.output[1:]), dtype, out)
+        return self._kernel(conv)(x, w, bias=bias, residual=residual, out=out)
+
+    def broadcast_add(
+        self, a: Any, b: Any, activation: str | None = None, *, on_mismatch: str = "error", out: Any = None
+    ) -> Any:
+        """With on_mismatch="truncate", the larger of two sizes that cannot broadcast is cut to the smaller."""
+        dtype = self._describe(a=a, b=b)
+        if one_of("on_mismatch", on_mismatch, ("error", "truncate")) == "truncate":
+            a, b = _truncated(a, b)
+        if 0 in (*a.shape, *b.shape):
+            return self._empty(a, broadcast_shape(tuple(a.shape), tuple(b.shape)), dtype, out)
+        return self._kernel(BroadcastAdd(a.shape, b.shape, dtype, activation))(a, b, out=out)
+
+    def patch(self, module: Any, example_inputs: Any = None) -> Any:
+        """An inference copy of a torch.nn.Module, whose layers call these kernels."""
+        from gputune.deploy.patch import PatchedModule
+
+        return PatchedModule(self, module, example_inputs)
+
+    def model(self, path: PathLike, shapes: Mapping[str, Sequence[int]] | None = None) -> "Model":
+        """A whole ONNX network, on these kernels."""
+        from gputune.deploy.model import Model
+
+        return Model(self, path, shapes)
+
+    def _describe(self, **arrays: Any) -> str:
+        """The arrays' one dtype."""
+        for name, array in arrays.items():
+            self._kinds.of(name, array)
+        dtypes = {name: dtype_name(array.dtype) for name, array in arrays.items()}
+        if len(set(dtypes.values())) > 1:
+            raise InputError(f"the arrays must have one dtype, not {dtypes}")
+        return next(iter(dtypes.values()))
+
+    def _empty(self, like: Any, shape: tuple[int, ...], dtype: str, out: Any) -> Any:
+        if out is not None and self._describe(x=like, out=out) and tuple(out.shape) != shape:
+            raise InputError(f"out must have shape {list(shape)}, not {list(out.shape)}")
+        return self._kinds.of("x", like).empty(shape, dtype) if out is None else out
+
+    def _lookup(self, workload: Workload | Template, strict: bool) -> Match:
+        match = self._catalog.find(tunable_of(workload), exact_first=strict, built_only=not self._compile)
+        here = self._catalog.device or self._catalog.target.name
+        if match is None:
+            raise Error(f"compile=False, and no loaded export has a kernel that runs on {here} for {workload}")
+        if strict and match.found != "exact":
+            raise Error(
+                f"strict=True, and there is no record on {here} for {workload}; the lookup found: {match.found}"
+            )
+        return match
+
+    def _kernel(self, workload: Workload | Template, quiet: bool = False) -> BoundKernel:
+        """`quiet` is for work that is never a task, and so has no record to miss."""
+        if kernel := self._kernels.get(workload):
+            return kernel
+        with self._loading.setdefault(workload, threading.Lock()):
+            if workload not in self._kernels:
+                match = self._lookup(workload, self._strict and not quiet)
+                if match.found != "exact" and not quiet:
+                    used = "the default config" if match.found == "default" else f"the config of {match.origin}"
+                    warnings.warn(
+                        f"no record on this device for {workload}; using {used}", UntunedWarning, stacklevel=3
+                    )
+                self._kernels[workload] = BoundKernel(Program(match._kernel, self._load(match), self._kinds), {})
+        return self._kernels[workload]
+
+    def _load(self, match: Match) -> Launcher:
+        kernel, target = match._kernel, self._catalog.target
+        try:
+            if self._gpu is None:
+                if not self._compile:
+                    raise Error("compile=False needs a GPU: offline, kernels have to be built with the host compiler")
+                return HostDevice().load(kernel)
+            with trial_failures():
+                if match._cubin:
+                    return self._gpu.load_image(kernel, match._cubin)
+                if target.capability > max(nvrtc.architectures()):
+                    return self._gpu.load(kernel)  # CuPy compiles PTX, which the driver translates
+                return self._gpu.load(kernel, nvrtc.build(kernel, target).file(kernel))
+        except TrialError as error:
+            raise Error(f"the kernel {kernel.launches[-1].entry} does not load: {error}") from error
+
+
+def _workload(given: object) -> Workload | Template:
+    workload = given.workload if isinstance(given, Task) else given
+    if not isinstance(workload, Workload | Template):
+        raise InputError(f"a workload, a Template or a Task is needed, not {given!r}")
+    return workload
+
+
+def _truncated(a: Any, b: Any) -> tuple[Any, Any]:
+    for axis in range(-min(a.ndim, b.ndim), 0):
+        sizes = a.shape[axis], b.shape[axis]
+        if sizes[0] != sizes[1] and 1 not in sizes:
+            number = max(a.ndim, b.ndim) + axis
+            warnings.warn(
+                f"axis {number} has sizes {sizes[0]} and {sizes[1]}; cutting it to {min(sizes)} drops data",
+                stacklevel=3,
+            )
+            cut = (..., slice(min(sizes)), *[slice(None)] * (-axis - 1))
+            a, b = a[cut], b[cut]
+    return a, b

@@ -1,0 +1,128 @@
+"""Which kernel a workload gets on a device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gputune.deploy.entry import Entry
+from gputune.kernel import Kernel, launch_problem
+from gputune.space import Config
+from gputune.store.record import to_json
+from gputune.target import Target
+from gputune.templates.operators import Operator
+from gputune.templates.tunable import Tunable
+from gputune.trial import DEFAULT, MEASURED
+from gputune.workload import Workload, workload_from_dict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Match:
+    """What a lookup found. Only an exact match has a time."""
+
+    found: str  # "exact", "nearest", "other_device" or "default"
+    config: Config
+    evidence: str | None = None  # None where the config is borrowed, and nothing is known of it here
+    seconds: float | None = None
+    vendor_seconds: float | None = None
+    origin: str = ""  # the layer and the device that the config comes from
+    template_changed: bool = False  # since it was tuned; the stored source runs, so the evidence still holds
+    _kernel: Kernel = field(repr=False)
+    _cubin: bytes | None = field(default=None, repr=False)
+
+
+class Catalog:
+    """`device` is None offline, where every record for the target counts as this device's."""
+
+    def __init__(self, entries: Sequence[Entry], device: str | None, target: Target) -> None:
+        self.device = device
+        self.target = target
+        # Measured ones first; then in the order of the sources.
+        self._entries = sorted(entries, key=lambda entry: entry.evidence != MEASURED)
+        self._by_workload: dict[str, list[Entry]] = {}
+        for entry in self._entries:
+            self._by_workload.setdefault(to_json(entry.workload), []).append(entry)
+
+    def find(self, tunable: Tunable, exact_first: bool = False, built_only: bool = False) -> Match | None:
+        """With `built_only`, None unless an export has a cubin for this GPU."""
+        entries = self._by_workload.get(to_json(tunable.identity), [])
+        entries = [e for e in entries if not built_only or self._cubin(e)]
+        tuned = [e for e in entries if e.evidence != DEFAULT and self._runs_here(e, tunable)]
+        # A measurement on another board with the same chip beats an estimate.
+        same_chip = [e for e in tuned if e.target.name == self.target.name]
+        same_chip.sort(
+            key=lambda e: (exact_first and not self._is_ours(e), e.evidence != MEASURED, not self._is_ours(e))
+        )
+        if same_chip:
+            return self._stored(same_chip[0], tunable)
+        if not built_only and isinstance(tunable, Operator) and (nearest := self._nearest(tunable)):
+            return nearest
+        if tuned:
+            return self._stored(min(tuned, key=lambda e: abs(e.target.capability - self.target.capability)), tunable)
+        if exported := [e for e in entries if e.evidence == DEFAULT and self._runs_here(e, tunable)]:
+            return self._stored(max(exported, key=lambda e: self._cubin(e) is not None), tunable)
+        if built_only:
+            return None
+        return Match(
+            found="default", config=tunable.default(), evidence=DEFAULT, _kernel=tunable.render(tunable.default())
+        )
+
+    def _is_ours(self, entry: Entry) -> bool:
+        if self.device is not None and entry.evidence == MEASURED:
+            return entry.device == self.device
+        return entry.target.name == self.target.name
+
+    def _cubin(self, entry: Entry) -> bytes | None:
+        """Machine code runs on later GPUs of the same major version."""
+        built, ours = entry.target.capability, self.target.capability
+        return entry.cubin if built // 10 == ours // 10 and built <= ours else None
+
+    def _runs_here(self, entry: Entry, tunable: Tunable) -> bool:
+        if launch_problem(entry.kernel, self.target):
+            return False
+        # Source for a newer GPU may use instructions that this one lacks.
+        newer = entry.target.capability > self.target.capability
+        return not newer or (isinstance(tunable, Operator) and tunable.problem(entry.config, self.target) is None)
+
+    def _stored(self, entry: Entry, tunable: Tunable) -> Match:
+        exact = self._is_ours(entry) and entry.evidence != DEFAULT
+        return Match(
+            found="exact" if exact else "default" if entry.evidence == DEFAULT else "other_device",
+            config=dict(entry.config),
+            evidence=entry.evidence if exact or entry.evidence == DEFAULT else None,
+            seconds=entry.seconds if exact else None,
+            vendor_seconds=entry.vendor_seconds if exact else None,
+            origin=f"{entry.layers[0]} on {entry.device}",
+            template_changed=entry.template != tunable.fingerprint,
+            _kernel=entry.kernel,
+            _cubin=self._cubin(entry),
+        )
+
+    def _nearest(self, operator: Operator) -> Match | None:
+        """The most similar tuned shape's config, among those that are valid and look about as fast as the default."""
+        default = operator.estimate(operator.default(), self.target)
+        alike = [
+            entry
+            for entry in self._entries
+            if entry.evidence != DEFAULT
+            and entry.target.name == self.target.name
+            and all(entry.workload.get(key) == operator.identity.get(key) for key in ("op", "dtype", "layout"))
+        ]
+        for entry in sorted(alike, key=lambda entry: _distance(operator, entry)):
+            if (
+                operator.problem(entry.config, self.target) is None
+                and operator.estimate(entry.config, self.target) <= 1.25 * default
+            ):
+                origin = f"{entry.layers[0]} on {entry.device}"
+                return Match(
+                    found="nearest", config=dict(entry.config), origin=origin, _kernel=operator.render(entry.config)
+                )
+        return None
+
+
+def _distance(operator: Operator, entry: Entry) -> float:
+    def sizes(workload: Workload) -> tuple[int, ...]:
+        channels = workload.output[workload.channel_axis] if workload.output else 1
+        return math.prod(workload.output) // channels, channels, workload.depth, math.prod(workload.weight)
+
+    pairs = zip(sizes(operator.workload), sizes(workload_from_dict(entry.workload)), strict=True)
+    return sum(abs(math.log(a / b)) for a, b in pairs)

@@ -1,0 +1,128 @@
+"""`lib.patch`: a PyTorch module whose fused layers call the tuned kernels."""
+
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gputune.errors import Error, InputError
+from gputune.frontend import torch_graph
+from gputune.frontend.fusion import Layer, fuse
+from gputune.frontend.graph import Graph
+from gputune.wording import duration
+from gputune.workload import Workload
+
+if TYPE_CHECKING:
+    from gputune.deploy.library import Library
+
+# Operators that a reader of the list would look for in it.
+LAYER_OPS = ("conv", "linear", "dense", "add", "matmul", "mm", "bmm")
+
+
+@dataclass(frozen=True)
+class PatchedLayer:
+    name: str
+    taken: bool
+    reason: str  # what the lookup found, or why the layer is left to PyTorch
+    workload: Workload | None = None
+
+
+class PatchedModule(torch.nn.Module):  # type: ignore[misc]
+    """Traces a private copy of the module once for each set of input shapes. Results have no gradient."""
+
+    def __init__(self, library: "Library", module: Any, example_inputs: Any) -> None:
+        super().__init__()
+        self._library = library
+        self._original = (torch_graph.inference_copy(module),)  # in a tuple, so that it is not a submodule
+        self._traces: dict[Any, Any] = {}
+        self._layers: list[PatchedLayer] | None = None
+        self._tracing = threading.Lock()
+        self.eval()
+        if example_inputs is not None:
+            self._trace_for(*torch_graph.call_arguments(example_inputs))
+
+    @property
+    def layers(self) -> list[PatchedLayer]:
+        """Which layers run on gputune's kernels, and why the others do not, for the latest new input shapes."""
+        if self._layers is None:
+            raise Error("the layers depend on the input shapes: call the module first, or give patch example_inputs")
+        return list(self._layers)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return self._trace_for(args, kwargs)(*args, **kwargs)
+
+    def _trace_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves, structure = torch.utils._pytree.tree_flatten((args, kwargs))
+        key = (
+            structure,
+            *((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in leaves),
+        )
+        if key not in self._traces:
+            with self._tracing:
+                if key not in self._traces:
+                    self._traces[key] = self._rewrite(torch_graph.trace_call(self._original[0], args, kwargs))
+        return self._traces[key]
+
+    def _rewrite(self, traced: torch_graph.Traced) -> Any:
+        graph, module = traced.graph, traced.module
+        fx_nodes = {node.name: node for node in module.graph.nodes}
+        layers = fuse(graph)
+        report = {}
+        for index, layer in enumerate(layers):
+            workload, last = layer.workload(graph), fx_nodes[layer.output]
+            reason = self._objection(workload, last.meta["val"])
+            report[layer.head] = PatchedLayer(
+                layer.head.name, reason is None, reason or self._library.lookup(workload).found, workload
+            )
+            if reason is not None:
+                continue
+            kernel = _KernelCall(self._library, graph, layer, last.meta["val"])
+            module.add_submodule(f"gputune_{index}", kernel)
+            with module.graph.inserting_before(last):
+                fx_nodes[layer.output] = module.graph.call_module(
+                    f"gputune_{index}", tuple(fx_nodes[name] for name in kernel.sources.values())
+                )
+            last.replace_all_uses_with(fx_nodes[layer.output])
+        module.graph.eliminate_dead_code()
+        module.recompile()
+
+        fused = {node for layer in layers for node in layer.nodes}
+        for node in graph.nodes:
+            if node not in fused and node.op.lower().startswith(LAYER_OPS):
+                report[node] = PatchedLayer(node.name, False, node.note or f"this {node.op} is not supported")
+        self._layers = [report[node] for node in graph.nodes if node in report]
+        return module
+
+    def _objection(self, workload: Workload, result: Any) -> str | None:
+        here = "cuda" if self._library._gpu else "cpu"
+        if result.device.type != here:
+            raise InputError(f"the library's kernels run on {here}, but the module runs on {result.device}")
+        match = self._library.lookup(workload)
+        if match.seconds and match.vendor_seconds and match.vendor_seconds < match.seconds:
+            return f"the vendor's kernel is faster: {duration(match.vendor_seconds)} against {duration(match.seconds)}"
+        return None
+
+
+class _KernelCall(torch.nn.Module):  # type: ignore[misc]
+    """One layer. Its result has the strides that PyTorch's own would have, which later views rely on."""
+
+    def __init__(self, library: "Library", graph: Graph, layer: Layer, result: Any) -> None:
+        super().__init__()
+        fixed = layer.parameters(graph, lambda tensor: tensor.detach().cpu().double().numpy())
+        self.sources = layer.operands(fixed)
+        self._kernel = library.bind(
+            layer.workload(graph), **{key: torch.from_numpy(array).to(result.device) for key, array in fixed.items()}
+        )
+        self._orders = [layer.axis_order(key) for key in self.sources]
+        self._channels_last = layer.channels_last
+        self._strides = result.stride()
+
+    def forward(self, *tensors: Any) -> Any:
+        y = self._kernel(*(x.permute(order) if order else x for x, order in zip(tensors, self._orders, strict=True)))
+        if self._channels_last:
+            y = y.permute(0, 3, 1, 2)
+        if y.stride() == self._strides:
+            return y
+        return torch.empty_strided(y.shape, self._strides, dtype=y.dtype, device=y.device).copy_(y)

@@ -1,0 +1,90 @@
+"""Layer lists: a CSV file with one layer in each row."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from gputune.errors import InputError, whole_number
+from gputune.frontend.spreadsheet import Row, integer, integers, read_rows, word
+from gputune.task import Task, TaskList
+from gputune.workload import OPERATORS
+
+
+def _choice(spellings: Mapping[Any, str]) -> Callable[[str], Any]:
+    """Each value's spellings, the usual one first."""
+    meanings = {spelling: value for value, listed in spellings.items() for spelling in listed.split()}
+
+    def parse(text: str) -> Any:
+        if word(text) not in meanings:
+            raise ValueError(f"{text!r} is not one of {', '.join(listed.split()[0] for listed in spellings.values())}")
+        return meanings[word(text)]
+
+    return parse
+
+
+def _sizes(minimum: int, *lengths: int) -> Callable[[str], tuple[int, ...]]:
+    def parse(text: str) -> tuple[int, ...]:
+        # With a decimal comma, 1,0 is one number.
+        if lengths and re.fullmatch(r"\d+,0+", text):
+            raise ValueError(f"{text!r} could be one number or two; write it like 1 or 1x0")
+        values = tuple(whole_number(f"each number of {text!r}", value, minimum) for value in integers(text))
+        if lengths and len(values) not in lengths:
+            raise ValueError(f"{text!r} must be {' or '.join(map(str, lengths))} numbers")
+        return values
+
+    return parse
+
+
+def _positive(text: str) -> int:
+    return whole_number("it", integer(text), 1)
+
+
+_switch = _choice({True: "true yes y t on x 1 1.0 1,0 1.00", False: "false no n f off none 0 0.0 0,0 0.00"})
+_op = _choice(
+    {"conv2d": "conv2d conv conv_2d", "dense": "dense linear", "broadcast_add": "broadcast_add broadcastadd add"}
+)
+parse_dtype = _choice({"float32": "float32 fp32 f32 float single", "float16": "float16 fp16 f16 half"})
+# Each optional column's parser, and the values that an operator without that keyword may still show.
+KEYWORDS: dict[str, tuple[Callable[[str], Any], set[Any]]] = {
+    "dtype": (parse_dtype, set()),
+    "layout": (_choice({"NCHW": "nchw", "NHWC": "nhwc channels_last"}), {"NCHW", "NHWC"}),
+    "stride": (_sizes(1, 1, 2), {(1,), (1, 1)}),
+    "padding": (_sizes(0, 1, 2, 4), {(0,), (0, 0), (0, 0, 0, 0)}),
+    "dilation": (_sizes(1, 1, 2), {(1,), (1, 1)}),
+    "groups": (_positive, {1}),
+    "bias": (_switch, {False}),
+    "residual": (_switch, {False}),
+    "activation": (
+        _choice({"relu": "relu", "relu6": "relu6 relu_6", "gelu": "gelu", "silu": "silu swish", None: "none identity"}),
+        set(),
+    ),
+}
+
+
+def read_layer_list(path: Path) -> TaskList:
+    return TaskList(_task(row) for row in read_rows(path, ("op", "input", "weight"), ("count", "name", *KEYWORDS)))
+
+
+def _task(row: Row) -> Task:
+    op = row.get("op", _op)
+    keywords = {"input": row.get("input", _sizes(1)), "weight": row.get("weight", _sizes(1))}
+    accepted = {field.name for field in fields(OPERATORS[op])}  # type: ignore[arg-type]
+    for column, (parse, harmless) in KEYWORDS.items():
+        if column not in row.cells:
+            continue
+        value = row.get(column, parse)
+        if column in accepted:
+            keywords[column] = value
+        elif value not in harmless:
+            raise row.error(column, f"{op} takes no {column}; leave it empty")
+    try:
+        workload = OPERATORS[op](**keywords)
+    except InputError as error:
+        raise row.error("input or weight", error) from error
+    count = row.get("count", _positive) if "count" in row.cells else 1
+    try:
+        return Task(workload, count, row.cells.get("name", ""))
+    except InputError as error:
+        raise row.error("count", error) from error

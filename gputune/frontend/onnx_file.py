@@ -1,0 +1,101 @@
+"""Opens an ONNX file within the limits, and keeps its external data inside its folder."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gputune.errors import Error, InputError
+from gputune.files import PathLike, user_path
+from gputune.workload import MAX_RANK
+
+OLDEST_OPSET = 9
+MAX_FILE_BYTES = 2**31  # protobuf's own limit
+MAX_NODES = 100_000
+MAX_CONSTANT_ELEMENTS = 2**31
+
+
+def import_onnx() -> Any:
+    try:
+        import onnx
+    except ImportError as error:
+        raise Error("reading ONNX files needs the onnx package; install it with: pip install onnx") from error
+    return onnx
+
+
+def read_model(source: PathLike) -> Any:
+    onnx = import_onnx()
+    from google.protobuf.message import DecodeError
+
+    path = user_path("the model", source)
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{source} is larger than the limit of 2 GiB; save its weights as external data")
+        model = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {source}: {error.strerror}") from error
+    except DecodeError as error:
+        raise InputError(f"{source} is not an ONNX model, or is damaged: {error}") from error
+    if not model.graph.output:
+        raise InputError(f"{source} is not an ONNX model: it has no graph with outputs")
+    if model.functions:
+        from onnx.inliner import inline_local_functions
+
+        model = inline_local_functions(model)
+    if opset_of(model) < OLDEST_OPSET:
+        raise InputError(
+            f"{source} has opset {opset_of(model)}; convert it to {OLDEST_OPSET} or later with onnx.version_converter"
+        )
+    if len(model.graph.node) > MAX_NODES:
+        raise InputError(f"{source} has more than the limit of {MAX_NODES} nodes")
+    if model.graph.sparse_initializer:
+        raise InputError(f"{source} has sparse weights, which gputune does not read")
+    for tensor in _tensors(model.graph):
+        require_bounded(tensor.name, tuple(tensor.dims))
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            # Beside the path as given: in a download cache, the file itself is a link to elsewhere.
+            _read_external(tensor, Path(source).expanduser().parent.resolve())
+    return model
+
+
+def opset_of(model: Any) -> int:
+    return int(max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0))
+
+
+def require_bounded(name: str, shape: tuple[int, ...]) -> None:
+    if len(shape) > MAX_RANK or math.prod(shape) > MAX_CONSTANT_ELEMENTS:
+        raise InputError(
+            f"constant {name!r} of shape {list(shape)} is past the limits of {MAX_RANK} axes and 2^31 elements"
+        )
+
+
+def _tensors(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
+def _read_external(tensor: Any, folder: Path) -> None:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    try:
+        path = (folder / location).resolve()
+        if not path.is_relative_to(folder):
+            raise ValueError("it lies outside the model's folder")
+        if not path.is_file():
+            raise ValueError("there is no such file")
+        offset = int(entries.get("offset", 0))
+        length = int(entries.get("length", path.stat().st_size - offset))
+        if (
+            min(offset, length) < 0
+            or offset + length > path.stat().st_size
+            or length > 16 * max(1, math.prod(tensor.dims))
+        ):
+            raise ValueError("its size does not match")
+        with path.open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the external data {location!r} of {tensor.name!r}: {error}") from error
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")

@@ -1,0 +1,315 @@
+"""Lowers an ONNX model to a graph: infers shapes node by node, and folds constants on the way."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gputune.errors import InputError, whole_number
+from gputune.files import PathLike
+from gputune.frontend import array_ops
+from gputune.frontend.graph import Graph, Node, Value
+from gputune.frontend.onnx_file import import_onnx, opset_of, read_model, require_bounded
+from gputune.workload import Shape
+
+LOWERED = ("Conv", "Gemm", "MatMul", "Sum", "Relu", "Identity", "Dropout", "Swish")
+# Folded without onnx's reference evaluator, which is slow to start.
+COMMON_FOLDS = ("Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Concat", "Gather", "Transpose", "Cast")
+SMALL = 256  # elements of a constant that shape inference gets to see
+
+
+class OnnxModel:
+    def __init__(self, path: PathLike) -> None:
+        self.path = path
+        self.proto = read_model(path)
+        weights = {tensor.name for tensor in self.proto.graph.initializer}
+        self.inputs = {value.name: value.type for value in self.proto.graph.input if value.name not in weights}
+        self.output_names = [value.name for value in self.proto.graph.output]
+
+    def missing_operators(self) -> list[str]:
+        """Those that would have to run and cannot. Nodes that depend on constants and shapes alone are folded."""
+        static = {"", *(tensor.name for tensor in self.proto.graph.initializer)}
+        missing = set()
+        for node in self.proto.graph.node:
+            op = _op(node)
+            if op in ("Shape", "Size") or (_foldable(node) and static.issuperset(node.input)):
+                static.update(node.output)
+            elif op not in LOWERED and op not in array_ops.OPERATORS:
+                missing.add(op)
+        return sorted(missing)
+
+    def has_fixed_shapes(self) -> bool:
+        tensors = [value.tensor_type for value in self.inputs.values()]
+        return all(
+            tensor.HasField("shape") and all(dim.dim_value > 0 for dim in tensor.shape.dim) for tensor in tensors
+        )
+
+    def input_shapes(self, given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+        """A symbolic dimension that one input's shape settles is settled for the others too."""
+        if not isinstance(given, Mapping) or given.keys() - self.inputs.keys():
+            raise InputError(
+                f"shapes must be by input, and {self.path} has the inputs {list(self.inputs)}, not {given!r}"
+            )
+        shapes = {}
+        symbols: dict[str, int] = {}
+        for name in sorted(self.inputs, key=lambda name: name not in given):
+            tensor = self.inputs[name].tensor_type
+            declared = [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim]
+            shape = [symbols.get(size, size) for size in declared]
+            if name in given:
+                wanted, shape = (
+                    shape,
+                    [whole_number(f"each size of {name}", size, 1) for size in np.atleast_1d(given[name]).tolist()],
+                )
+                differs = len(wanted) != len(shape) or any(
+                    isinstance(a, int) and a != b for a, b in zip(wanted, shape, strict=True)
+                )
+                if tensor.HasField("shape") and differs:
+                    raise InputError(f"input {name!r} has shape {wanted}, which {shape} does not fit")
+                symbols.update({a: b for a, b in zip(declared, shape, strict=False) if isinstance(a, str) and a != "?"})
+            elif not tensor.HasField("shape") or not all(isinstance(size, int) for size in shape):
+                example = "x".join(str(size) if isinstance(size, int) else "1" for size in shape) or "1x3x224x224"
+                raise InputError(
+                    f"input {name!r} has the symbolic shape {shape}; give its sizes, "
+                    f"as in --shape {name}={example} (shapes= in Python)"
+                )
+            shapes[name] = tuple(shape)
+        return shapes
+
+    def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
+        lowering = _Lowering(self.proto)
+        for name, shape in self.input_shapes(shapes).items():
+            lowering.graph.values[name] = Value(shape, lowering.value_of(self.inputs[name]).dtype)
+        for tensor in self.proto.graph.initializer:
+            with _blaming(f"{self.path}: weight {tensor.name!r}"):
+                lowering.constant(tensor.name, lowering.onnx.numpy_helper.to_array(tensor))
+        for node in self.proto.graph.node:
+            with _blaming(f"{self.path}: node {node.name or ', '.join(node.output)!r} ({node.op_type})"):
+                lowering.add(node)
+        lowering.graph.outputs = [lowering.aliases.get(name, name) for name in self.output_names]
+        if unmade := [name for name in lowering.graph.outputs if name not in lowering.graph.values]:
+            raise InputError(f"{self.path}: nothing produces the output {unmade[0]!r}")
+        return lowering.graph
+
+
+@contextlib.contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    """onnx raises many kinds of error for a malformed model, most of them plain Exceptions."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{place}: {error}") from error
+
+
+def _op(node: Any) -> str:
+    return str(node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}")
+
+
+def _subgraphs(node: Any) -> list[Any]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _foldable(node: Any) -> bool:
+    random = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+    return "." not in _op(node) and not random and not _subgraphs(node)
+
+
+def _names_read(node: Any) -> Iterator[str]:
+    """A branch or a loop body reads outer values without listing them."""
+    for graph in _subgraphs(node):
+        yield from (value.name for value in graph.output)
+        for inner in graph.node:
+            yield from (*inner.input, *_names_read(inner))
+
+
+class _Lowering:
+    def __init__(self, proto: Any) -> None:
+        self.onnx = import_onnx()
+        self.proto = proto
+        self.opset = opset_of(proto)
+        self.graph = Graph()
+        self.aliases: dict[str, str] = {}
+        self.declared = {value.name: value.type for value in (*proto.graph.value_info, *proto.graph.output)}
+        self.read = {name for node in proto.graph.node for name in node.input} | {
+            value.name for value in proto.graph.output
+        }
+
+    def value_of(self, type_proto: Any) -> Value:
+        if type_proto is None or not type_proto.tensor_type.elem_type:
+            return Value()
+        tensor = type_proto.tensor_type
+        known = tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
+        dtype = self.onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+        return Value(tuple(dim.dim_value for dim in tensor.shape.dim) if known else None, dtype)
+
+    def constant(self, name: str, array: Any) -> str:
+        array = self.graph.constants[name] = np.asarray(array)
+        self.graph.values[name] = Value(array.shape, array.dtype.name)
+        return name
+
+    def add(self, proto: Any) -> None:
+        graph, helper = self.graph, self.onnx.helper
+        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in proto.attribute}
+        attributes = {name: value.decode() if isinstance(value, bytes) else value for name, value in attributes.items()}
+        inputs = [self.aliases.get(name, name) for name in proto.input]
+        node = Node(
+            _op(proto), proto.name or proto.output[0], inputs, list(proto.output), attributes | {"opset": self.opset}
+        )
+        if unmade := [name for name in inputs if name and name not in graph.values]:
+            raise ValueError(f"nothing before it produces {unmade[0]!r}")
+        graph.values.update(zip(node.outputs, self._infer(proto, node), strict=True))
+        node.inputs += [
+            name for name in (self.aliases.get(name, name) for name in _names_read(proto)) if name in graph.values
+        ]
+
+        shape = graph.values[inputs[0]].shape if inputs and inputs[0] else None
+        if node.op in ("Shape", "Size") and shape is not None:
+            sizes = shape[attributes.get("start", 0) : attributes.get("end")]
+            self.constant(node.outputs[0], np.array(sizes if node.op == "Shape" else math.prod(shape), np.int64))
+        elif _foldable(proto) and all(name in graph.constants for name in inputs if name) and node.op != "Identity":
+            self._fold(proto, node)
+        else:
+            self._lower(node)
+
+    def _infer(self, proto: Any, node: Node) -> list[Value]:
+        onnx, graph = self.onnx, self.graph
+        given = {name: source for name, source in zip(proto.input, node.inputs, strict=True) if name}
+        inferred = {}
+        if "." not in node.op and not _subgraphs(proto) and all(graph.values[name].dtype for name in given.values()):
+            types = {
+                name: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+                for name, (shape, dtype) in ((name, graph.values[source]) for name, source in given.items())
+            }
+            data = {
+                name: onnx.numpy_helper.from_array(graph.constants[source], name)
+                for name, source in given.items()
+                if source in graph.constants and graph.constants[source].size <= SMALL
+            }
+            schema = onnx.defs.get_schema(node.op, min(self.opset, onnx.defs.onnx_opset_version()))
+            inferred = onnx.shape_inference.infer_node_outputs(
+                schema, proto, types, data, opset_imports=list(self.proto.opset_import)
+            )
+        values = [self.value_of(inferred.get(name) or self.declared.get(name)) for name in node.outputs]
+        if node.op in ("MaxPool", "AveragePool") and (shape := graph.values[node.inputs[0]].shape):
+            values = [value._replace(shape=array_ops.pooled_shape(node.attributes, shape)) for value in values]
+        return values
+
+    def _fold(self, proto: Any, node: Node) -> None:
+        results = [self.graph.values[name] for name in node.outputs]
+        inputs = [self.graph.constants.get(name) for name in node.inputs]
+        for name, value in zip(node.outputs, results, strict=True):
+            require_bounded(name, value.shape or ())
+        to_array = self.onnx.numpy_helper.to_array
+        if node.op == "Constant" and "value" in node.attributes:
+            arrays = [to_array(node.attributes["value"])]
+        elif node.op == "ConstantOfShape":
+            fill = to_array(node.attributes["value"]).reshape(()) if "value" in node.attributes else np.float32(0)
+            arrays = [np.broadcast_to(fill, results[0].shape or ())]
+        elif node.op in COMMON_FOLDS:
+            arrays = array_ops.run_node(np, node, results, inputs)
+        else:
+            from onnx.reference import ReferenceEvaluator
+
+            arrays = ReferenceEvaluator(proto, opsets={proto.domain: self.opset}).run(
+                None, dict(zip(proto.input, inputs, strict=True))
+            )
+        for name, array in zip(node.outputs, arrays, strict=False):
+            self.constant(name, array)
+
+    def _lower(self, node: Node) -> None:
+        graph, get = self.graph, node.attributes.get
+        if any(name in self.read for name in node.outputs[1:] if name) and node.op != "Split":
+            node.note = "more than its first output is used"
+        elif get("training_mode") or (
+            node.op == "Dropout" and node.inputs[2:] and graph.constants.get(node.inputs[2], node.inputs[2])
+        ):
+            node.note = "it is in training mode"
+        elif node.op in ("Identity", "Dropout") or (node.op == "Sum" and len(node.inputs) == 1):
+            self.aliases[node.outputs[0]] = node.inputs[0]
+            return
+        elif node.op == "Sum":
+            total = node.inputs[0]
+            for name in node.inputs[1:-1]:
+                total = self._emit(node, "Add", total, name)
+            node.op, node.inputs = "Add", [total, node.inputs[-1]]
+        elif node.op == "Conv":
+            self._conv(node)
+        elif node.op == "Gemm":
+            self._gemm(node)
+            return
+        elif node.op == "MatMul":
+            if node.inputs[1] in graph.constants and graph.constants[node.inputs[1]].ndim == 2:
+                node.op, node.inputs[1] = "Dense", self._transposed(node, node.inputs[1])
+        elif function := self._activation(node):
+            node.op, node.inputs, node.attributes = "Activation", node.inputs[:1], {"function": function}
+        graph.nodes.append(node)
+
+    def _activation(self, node: Node) -> str | None:
+        get = node.attributes.get
+        if node.op == "Clip":
+            bounds = [self.graph.constants.get(name) for name in node.inputs[1:]] or [get("min"), get("max")]
+            return (
+                "relu6"
+                if [None if bound is None else np.ravel(bound).tolist() for bound in bounds] == [[0], [6]]
+                else None
+            )
+        plain = get("approximate", "none") == "none" and get("alpha", 1) == 1
+        return {"Relu": "relu", "Gelu": "gelu", "Swish": "silu"}.get(node.op) if plain else None
+
+    def _conv(self, node: Node) -> None:
+        x, w = (self.graph.values[name].shape for name in node.inputs[:2])
+        if x is None or w is None or len(x) != 4:
+            node.note = "only 2-D convolutions are supported" if x and w else "its shapes are unknown"
+            return
+        get = node.attributes.get
+        node.op = "Conv2d"
+        node.attributes = {
+            "stride": get("strides", 1),
+            "padding": array_ops.window_padding(node.attributes, x[2:], w[2:]),
+            "dilation": get("dilations", 1),
+            "groups": get("group", 1),
+            "layout": "NCHW",
+        }
+
+    def _gemm(self, node: Node) -> None:
+        """As Dense, Mul and Add; fusion puts them together again where it can."""
+        get, (a, b, *rest) = node.attributes.get, node.inputs
+        a, b = self._transposed(node, a) if get("transA") else a, b if get("transB") else self._transposed(node, b)
+        result = self._scaled(
+            node, self._emit(node, "Dense", a, b, value=self.graph.values[node.outputs[0]]), get("alpha", 1)
+        )
+        if rest and rest[0] and get("beta", 1):
+            result = self._emit(node, "Add", result, self._scaled(node, rest[0], get("beta", 1)))
+        self.aliases[node.outputs[0]] = result
+
+    def _scaled(self, node: Node, name: str, factor: float) -> str:
+        if factor == 1:
+            return name
+        return self._emit(
+            node, "Mul", name, self.constant(self._new_name(), np.array(factor, self.graph.values[name].dtype))
+        )
+
+    def _transposed(self, node: Node, name: str) -> str:
+        shape, dtype = self.graph.values[name]
+        return self._emit(node, "Transpose", name, value=Value(shape and shape[::-1], dtype))
+
+    def _emit(self, origin: Node, op: str, *inputs: str, value: Value | None = None) -> str:
+        """A node that is part of `origin`. Without `value`, its result has the inputs' broadcast shape."""
+        graph, name = self.graph, self._new_name()
+        shapes = [shape for source in inputs if (shape := graph.values[source].shape) is not None]
+        value = value or Value(
+            np.broadcast_shapes(*shapes) if len(shapes) == len(inputs) else None, graph.values[inputs[0]].dtype
+        )
+        node = Node(op, origin.name, list(inputs), [name])
+        if op in array_ops.OPERATORS and all(source in graph.constants for source in inputs):
+            return self.constant(
+                name, array_ops.run_node(np, node, [value], [graph.constants[source] for source in inputs])[0]
+            )
+        graph.values[name] = value
+        graph.nodes.append(node)
+        return name
+
+    def _new_name(self) -> str:
+        return f"\0{len(self.graph.values)}"

@@ -1,0 +1,214 @@
+"""Reads a table as people and spreadsheets save it, and the values in its cells as they type them."""
+
+import codecs
+import csv
+import difflib
+import io
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import TypeVar
+
+from gputune.errors import InputError
+
+T = TypeVar("T")
+
+MAX_FILE_BYTES = 16 * 2**20
+MAX_ROWS = 20_000
+MAX_TITLE_ROWS = 50
+DELIMITERS = ",;\t|"
+BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null")
+
+
+@dataclass(frozen=True)
+class Row:
+    path: Path
+    number: int  # as a spreadsheet counts
+    cells: dict[str, str]  # by column; blank ones are left out
+
+    def error(self, column: str | None, cause: object) -> InputError:
+        return InputError(f"{self.path}, row {self.number}{f', column {column}' if column else ''}: {cause}")
+
+    def get(self, column: str, parse: Callable[[str], T]) -> T:
+        if column not in self.cells:
+            raise self.error(column, "the value is missing")
+        try:
+            return parse(self.cells[column])
+        except ValueError as error:
+            raise self.error(column, error) from error
+
+
+def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> list[Row]:
+    """The rows under the header. Columns that are neither known nor nearly so are ignored."""
+    text = _read_text(path)
+    known = [*required, *optional]
+    # The header is the first row that names the most known columns, under any delimiter.
+    headers = [
+        (len({_column_name(cell) for cell in cells} & set(known)), -number, delimiter)
+        for delimiter in DELIMITERS
+        for number, cells in itertools.islice(_records(path, text, delimiter, strict=False), MAX_TITLE_ROWS)
+    ]
+    found, header_number, delimiter = max(headers, key=lambda header: header[:2], default=(0, 0, ","))
+    if not found:
+        raise InputError(f"{path} has no header row with the columns {', '.join(required)}")
+    records = itertools.dropwhile(
+        lambda record: record[0] < -header_number, _records(path, text, delimiter, strict=True)
+    )
+    number, header = next(records)
+    columns = _columns(Row(path, number, {}), header, required, known)
+    rows = []
+    for number, cells in records:
+        row = Row(
+            path,
+            number,
+            {c: cell for c, cell in zip(columns, cells, strict=False) if c in known and cell.lower() not in BLANKS},
+        )
+        if (cells[0].startswith("#") and len(row.cells) <= 1) or [_column_name(cell) for cell in cells] == columns:
+            continue  # a comment, or the header again
+        if any(cells[len(columns) :]):
+            raise row.error(
+                None, f"it has {len(cells)} cells under {len(columns)} columns; quote any cell that holds {delimiter!r}"
+            )
+        if row.cells:
+            rows.append(row)
+        if len(rows) > MAX_ROWS:
+            raise InputError(f"{path} has more than the limit of {MAX_ROWS} rows")
+    if not rows:
+        raise InputError(f"{path} has no rows under its header")
+    return rows
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a workbook or an archive; save it as CSV")
+    encodings = ["utf-8", "cp1252"]
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif data[:200].count(0) > len(data[:200]) // 4:
+        encodings = ["utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding).replace("\ufeff", "").rstrip("\x1a\0")
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text
+    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
+
+
+def _records(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Rows that are not blank, with their numbers."""
+    number = 0
+    ended = False
+
+    def lines() -> Iterator[str]:
+        nonlocal ended
+        yield from io.StringIO(text, newline="")
+        ended = True
+
+    try:
+        for number, cells in enumerate(csv.reader(lines(), delimiter=delimiter, skipinitialspace=True), 1):
+            if ended and strict:
+                raise InputError(f"{path}, row {number}: a quote is never closed")
+            cells = [cell.replace("\u200b", "").strip() for cell in (_rejoined(cells) if delimiter == "," else cells)]
+            if any(cells):
+                yield number, cells
+    except csv.Error as error:
+        if strict:
+            raise InputError(f"{path}, row {number + 1}: {error}") from error
+
+
+def _rejoined(cells: list[str]) -> list[str]:
+    """Puts `(1, 3, 8, 8)` back together where it was typed without quotes."""
+    joined: list[str] = []
+    for cell in cells:
+        if (
+            joined
+            and re.fullmatch(r"\s*[(\[][\d\s.,]{1,1000}", joined[-1])
+            and re.fullmatch(r"[\d\s.]*[)\]]?\s*", cell)
+        ):
+            joined[-1] += "," + cell
+        else:
+            joined.append(cell)
+    return joined
+
+
+def _column_name(cell: str) -> str:
+    return word(cell.lstrip("#").rstrip(":*"))
+
+
+def _columns(row: Row, header: Sequence[str], required: Sequence[str], known: Sequence[str]) -> list[str]:
+    columns = [_column_name(cell) for cell in header]
+    absent = [name for name in known if name not in columns]
+    for position, (column, cell) in enumerate(zip(columns, header, strict=True), 1):
+        if column in known and columns.count(column) > 1:
+            raise row.error(column, "it appears twice")
+        if column not in known and (meant := _resembles(column, absent)):
+            raise row.error(str(position), f"{cell!r} looks like a misspelling of {meant!r}; correct it, or rename it")
+    for name in required:
+        if name in absent:
+            raise row.error(name, f"the header lacks this column; it needs {', '.join(required)}")
+    return columns
+
+
+def _resembles(column: str, names: Sequence[str]) -> str | None:
+    """A slip of a letter or two, or a shortened or lengthened name, such as pad or stride_h."""
+    for name in names:
+        if sorted(column) == sorted(name) or (len(column) >= 3 and name.startswith(column)):
+            return name
+        if re.fullmatch(rf"{name}(s|_.{{1,5}})", column) and name != "name":
+            return name
+    close = difflib.get_close_matches(column, [name for name in names if name != "name"], 1, 0.75)
+    return close[0] if close else None
+
+
+def word(text: str) -> str:
+    """Lower case, with spaces and hyphens as underscores."""
+    return re.sub(r"[\s\-_]+", "_", unicodedata.normalize("NFKC", text).strip().lower())
+
+
+def number(text: str) -> Decimal:
+    """A decimal point or comma, and thousands apart, where only one reading is possible."""
+    plain = unicodedata.normalize("NFKC", text).strip().lstrip("'").replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", plain):
+        raise ValueError(f"{text!r} could be thousands or a fraction; write it without the comma")
+    if grouped := re.fullmatch(
+        r"[+-]?[1-9]\d{0,2}(?:([ '_])\d{3}(?:\1\d{3})*|([.,])\d{3}(?:\2\d{3})+)(?:[.,]\d{1,2})?", plain
+    ):
+        plain = plain.replace(grouped[1] or grouped[2], "")
+    if not re.fullmatch(r"[+-]?(\d{1,30}[.,]?\d{0,30}|[.,]\d{1,30})([eE][+-]?\d{1,2})?", plain):
+        raise ValueError(f"{text!r} is not a number")
+    return Decimal(plain.replace(",", "."))
+
+
+def integer(text: str) -> int:
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text.strip()):
+        raise ValueError(f"{text!r} could be thousands or a fraction; write it without the point")
+    value = number(text)
+    if value != int(value):
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(value)
+
+
+def integers(text: str) -> tuple[int, ...]:
+    """1x3x8x8, 1×3×8×8, (1, 3, 8, 8), or a single number."""
+    inner = unicodedata.normalize("NFKC", text).strip().lstrip("'")
+    if inner[:1] + inner[-1:] in ("()", "[]"):
+        inner = inner[1:-1].strip().removesuffix(",")
+    if inner.lower() in ("", "scalar"):
+        return ()
+    try:
+        return tuple(integer(part) for part in re.split(r"\s*[xX×*,;]\s*|\s+", inner))
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not whole numbers written like 1x3x8x8 or (1, 3, 8, 8)") from error

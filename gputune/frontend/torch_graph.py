@@ -1,0 +1,220 @@
+"""Lowers a torch.nn.Module to a graph, through torch.export."""
+
+import copy
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gputune.errors import InputError
+from gputune.frontend.graph import Graph, Node, Value
+
+ACTIVATIONS = {"relu": "relu", "relu6": "relu6", "silu": "silu", "gelu": "gelu", "hardtanh": "relu6", "clamp": "relu6"}
+ELEMENTWISE = {"add": "Add", "mul": "Mul", "div": "Div", "sigmoid": "Sigmoid", "erf": "Erf"}
+VIEWS = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "getitem", "contiguous")
+
+
+@dataclass
+class Traced:
+    module: Any  # a torch.fx.GraphModule, whose nodes are named like the graph's values
+    graph: Graph
+
+
+def inference_copy(module: Any) -> Any:
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"a torch.nn.Module is needed, not {type(module).__name__}")
+    return copy.deepcopy(module).eval().requires_grad_(False)
+
+
+def call_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if example_inputs is None:
+        raise InputError("a module's shapes come from example_inputs, such as example_inputs=(x,)")
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    return tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
+
+
+def trace(module: Any, example_inputs: Any) -> Traced:
+    return trace_call(inference_copy(module), *call_arguments(example_inputs))
+
+
+def trace_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+    # Each argument gets a tensor of its own, or the trace would treat one that is passed twice as one input for good.
+    args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach(), (args, kwargs))
+    # The attention fast path would hide a transformer layer's linear layers inside one operator.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            # An empty table only makes in-place operators functional.
+            traced = torch.export.export(module, args, kwargs, strict=False).run_decompositions({}).module()
+    except Exception as error:
+        raise InputError(
+            f"torch.export cannot trace the module on these inputs: {type(error).__name__}: {error}"
+        ) from error
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+    lowering = _Lowering(traced)
+    for node in list(traced.graph.nodes):
+        lowering.add(node)
+    return Traced(traced, lowering.graph)
+
+
+def _is_channels_last(tensor: Any) -> bool:
+    return bool(
+        tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous()
+    )
+
+
+def _layer_name(node: Any) -> str:
+    """The path of the module that made the call."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return str(paths[-1] if paths and paths[-1] else node.name)
+
+
+class _Lowering:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.graph = Graph()
+        self.channels_last = any(
+            isinstance(value := node.meta.get("val"), torch.Tensor) and _is_channels_last(value)
+            for node in module.graph.nodes
+        )
+
+    def constant(self, name: str, value: Any) -> str:
+        self.graph.constants[name] = value
+        self._describe(name, value)
+        return name
+
+    def add(self, node: Any) -> None:
+        graph, inputs = self.graph, [source.name for source in node.all_input_nodes]
+        if node.name in graph.values:
+            return
+        self._describe(node.name, node.meta.get("val"))
+        if node.op == "output":
+            graph.outputs = inputs
+        elif node.op == "get_attr":
+            # A buffer that the module writes to is no constant.
+            if not any(getattr(user.target, "_schema", None) and user.target._schema.is_mutable for user in node.users):
+                self.constant(node.name, operator.attrgetter(node.target)(self.module))
+        elif node.op == "call_function":
+            op = getattr(node.target, "overloadpacket", node.target).__name__
+            random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if inputs and all(name in graph.constants for name in inputs) and not random:
+                args, kwargs = torch.fx.node.map_arg(
+                    (node.args, node.kwargs), lambda source: graph.constants[source.name]
+                )
+                self.constant(node.name, node.target(*args, **kwargs))
+            elif self._is_alias(node, op):
+                node.replace_all_uses_with(node.args[0])
+                self.module.graph.erase_node(node)
+            elif not op.startswith("_assert"):
+                graph.nodes.append(
+                    self._lower(node, op)
+                    or Node("Reshape" if op in VIEWS else op, _layer_name(node), inputs, [node.name])
+                )
+            else:
+                self.module.graph.erase_node(node)  # it held when traced, and would keep fused values alive
+
+    def _describe(self, name: str, value: Any) -> None:
+        known = isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in value.shape)
+        self.graph.values[name] = (
+            Value(tuple(value.shape), str(value.dtype).removeprefix("torch.")) if known else Value()
+        )
+
+    def _is_alias(self, node: Any, op: str) -> bool:
+        if op not in ("dropout", "feature_dropout", "clone", "detach", "alias") or any(
+            user.op == "output" for user in node.users
+        ):
+            return False
+        return not self._arguments(node).get("train") and node.meta["val"].stride() == node.args[0].meta["val"].stride()
+
+    def _arguments(self, node: Any) -> dict[str, Any]:
+        """By name, with the defaults filled in."""
+        parameters = node.target._schema.arguments if hasattr(node.target, "_schema") else []
+        given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False))
+        return {parameter.name: parameter.default_value for parameter in parameters} | given | dict(node.kwargs)
+
+    def _operand(self, node: Any, value: Any) -> str:
+        if isinstance(value, torch.fx.Node):
+            return str(value.name)
+        if value is None:
+            return ""
+        return self.constant(f"{node.name} {len(self.graph.values)}", torch.tensor(value, dtype=node.meta["val"].dtype))
+
+    def _lower(self, node: Any, op: str) -> Node | None:
+        given, graph = self._arguments(node), self.graph
+
+        def made(kind: str, *operands: Any, **attributes: Any) -> Node:
+            return Node(
+                kind, _layer_name(node), [self._operand(node, value) for value in operands], [node.name], attributes
+            )
+
+        if op == "linear":
+            return made("Dense", given["input"], given["weight"], given["bias"])
+        if op == "conv2d" and len(graph.values[node.name].shape or ()) == 4:
+            return made("Conv2d", given["input"], given["weight"], given["bias"], **self._conv_attributes(node, given))
+        if op in ("matmul", "mm", "addmm"):
+            return self._matmul(node, op, given)
+        if op in ("batch_norm", "_native_batch_norm_legit_no_training") and not given.get("training"):
+            return self._batch_norm(node, given)
+        if op in ACTIVATIONS:
+            bounds = [given.get(name, given.get(f"{name}_val")) for name in ("min", "max")]
+            plain = given.get("approximate", "none") == "none" and (op not in ("hardtanh", "clamp") or bounds == [0, 6])
+            return made("Activation", given["self"], function=ACTIVATIONS[op]) if plain else None
+        result = node.meta.get("val")
+        if op in ELEMENTWISE and isinstance(result, torch.Tensor) and result.is_floating_point():
+            if given.get("alpha", 1) != 1 or given.get("rounding_mode"):
+                return None
+            lowered = made(ELEMENTWISE[op], *(given[name] for name in ("self", "other") if name in given))
+            if _is_channels_last(result) and all(len(graph.values[name].shape or ()) == 4 for name in lowered.inputs):
+                lowered.attributes["layout"] = "NHWC"
+            return lowered
+        return None
+
+    def _conv_attributes(self, node: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        padding, result = given["padding"], node.meta["val"]
+        if isinstance(padding, str):
+            window = (self.graph.values[given["weight"].name].shape or ())[2:]
+            totals = [
+                (taps - 1) * gap * (padding == "same") for taps, gap in zip(window, given["dilation"] * 2, strict=False)
+            ]
+            padding = [total // 2 for total in totals] + [total - total // 2 for total in totals]
+        # An output with one channel or one pixel is both at once, and goes with the rest of the network.
+        last = result.is_contiguous(memory_format=torch.channels_last) and self.channels_last
+        return {name: given[name] for name in ("stride", "dilation", "groups")} | {
+            "padding": padding,
+            "layout": "NHWC" if last else "NCHW",
+        }
+
+    def _matmul(self, node: Any, op: str, given: Mapping[str, Any]) -> Node | None:
+        x, w = node.args[1:3] if op == "addmm" else node.args[:2]
+        weight, bias = self.graph.constants.get(w.name), node.args[0].name if op == "addmm" else ""
+        if weight is None or weight.ndim != 2 or given.get("alpha", 1) != 1 or given.get("beta", 1) != 1:
+            return None
+        if bias and self.graph.values[bias].shape != weight.shape[1:]:
+            return None
+        return Node(
+            "Dense", _layer_name(node), [x.name, self.constant(f"{w.name} transposed", weight.t()), bias], [node.name]
+        )
+
+    def _batch_norm(self, node: Any, given: Mapping[str, Any]) -> Node | None:
+        result = node
+        if not isinstance(node.meta["val"], torch.Tensor):
+            # It returns a tuple, of which inference uses the first item.
+            used = [user for user in node.users if user.users]
+            if len(used) != 1 or used[0].target is not operator.getitem or used[0].args[1] != 0:
+                return None
+            result = used[0]
+            self._describe(result.name, result.meta["val"])
+        gain, offset = (
+            (1.0 if given["weight"] is None else given["weight"]),
+            (0.0 if given["bias"] is None else given["bias"]),
+        )
+        operands = [
+            self._operand(result, value)
+            for value in (given["input"], gain, offset, given["running_mean"], given["running_var"])
+        ]
+        return Node("BatchNormalization", _layer_name(node), operands, [result.name], {"epsilon": given["eps"]})

@@ -1,0 +1,1 @@
+"""The morning's report: what changed, and one self-contained HTML page."""

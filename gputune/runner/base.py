@@ -1,0 +1,72 @@
+"""What the two runners share: compiling ahead, in parallel, and turning failures into outcomes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from gputune.errors import InputError
+from gputune.runner import nvrtc
+from gputune.runner.jobs import Candidate, Policy
+from gputune.runner.pool import Pool
+from gputune.space import Config
+from gputune.target import Target
+from gputune.templates.tunable import Tunable
+from gputune.trial import Failure, Outcome, TrialError
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a runner's times come from."""
+
+    device: str
+    evidence: str
+    target: Target | None = None
+    compiler: str = ""
+    cache: str = ""
+
+
+class Runner(ABC):
+    def __init__(self, origin: Origin, builders: Pool, policy: Policy) -> None:
+        assert origin.target is not None
+        self.origin = origin
+        self.target: Target = origin.target
+        self.builders = builders
+        self.policy = policy
+        # These threads only wait for workers.
+        self._followers = ThreadPoolExecutor(256, "gputune")
+
+    @property
+    @abstractmethod
+    def capacity(self) -> int:
+        """How many trials in flight keep the workers busy."""
+
+    @abstractmethod
+    def submit(self, tunable: Tunable, configs: Sequence[Config], best: float | None) -> list[Future[Outcome]]:
+        """Start a trial for each config. `best` is the time to beat."""
+
+    def obstacle(self, tunable: Tunable) -> str | None:
+        """Why no config of this task can run, if that is known beforehand."""
+        needed = sum(b.nbytes for b in tunable.render(tunable.default()).buffers if b.role in ("input", "output"))
+        if needed > self.target.memory_bytes:
+            return (
+                f"its tensors are too large: they take {needed / 2**30:.1f} GiB, "
+                f"and {self.origin.device} has {self.target.memory_bytes / 2**30:.1f} GiB of memory"
+            )
+        return None
+
+    def start_build(self, tunable: Tunable, config: Config) -> Callable[[], Candidate]:
+        """Queue a compile now. Calling the result waits for it, and raises TrialError if it failed."""
+        binary: Future[nvrtc.Binary] = Future()
+        try:
+            kernel = tunable.render(config)
+            if kernel.nbytes > self.target.memory_bytes:
+                raise TrialError(Failure.MEMORY, f"its buffers take {kernel.nbytes / 2**30:.1f} GiB")
+            binary = self.builders.submit(nvrtc.build, kernel, self.target)
+        except (InputError, TrialError) as error:
+            binary.set_exception(error if isinstance(error, TrialError) else TrialError(Failure.COMPILE, str(error)))
+        return lambda: Candidate(config=config, binary=binary.result(), kernel=kernel)
+
+    def close(self) -> None:
+        self.builders.close()
+        self._followers.shutdown(cancel_futures=True)

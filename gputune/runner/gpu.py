@@ -1,0 +1,236 @@
+"""Every call into CuPy: finding GPUs, allocating, loading, launching and timing."""
+
+import functools
+import logging
+import tempfile
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gputune.errors import Error, one_of
+from gputune.kernel import Kernel, Launch
+from gputune.runner.device import DeviceArray, Launcher
+from gputune.runner.worker import Worker
+from gputune.target import TARGETS, Target, nearest_target
+from gputune.templates.reference import Array
+from gputune.trial import Failure, TrialError
+
+T = TypeVar("T")
+
+RUNNERS = ("auto", "cuda", "offline")
+
+log = logging.getLogger("gputune")
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    index: int
+    name: str
+    uuid: str
+    bus_id: str
+    driver: str
+    target: Target
+
+
+@functools.cache
+def import_cupy() -> Any:
+    """On demand, as it takes seconds."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise Error(f"CuPy does not load ({error}); install it with: pip install cupy-cuda12x") from error
+    return cupy
+
+
+def has_nvidia_device() -> bool:
+    """Whether the machine has an NVIDIA GPU at all, with a working driver or not."""
+    if any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists():
+        return True
+    return any(
+        (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith("0x03")
+        for device in Path("/sys/bus/pci/devices").glob("*")
+    )
+
+
+def uses_gpu(runner: str) -> bool:
+    """Resolves "auto". A GPU with a broken driver is an error later on, and no reason to go offline."""
+    if one_of("runner", runner, RUNNERS) == "auto" and not has_nvidia_device():
+        log.warning(
+            "This machine has no NVIDIA GPU, so gputune works offline: kernels run on the CPU, and times are estimates."
+        )
+        return False
+    return runner != "offline"
+
+
+def count_gpus() -> int:
+    runtime = import_cupy().cuda.runtime
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError as error:
+        raise Error(
+            f"CUDA finds no usable GPU ({error}). Check nvidia-smi and CUDA_VISIBLE_DEVICES, "
+            'or choose runner "offline" to go on without one'
+        ) from error
+
+
+def _list_gpus() -> list[GpuInfo]:
+    return [describe_gpu(index) for index in range(count_gpus())]
+
+
+def find_gpus() -> list[GpuInfo]:
+    """Asked in a worker, so that the caller's process never starts CUDA."""
+    worker = Worker()
+    try:
+        return worker.call(_list_gpus)
+    except TrialError as error:
+        raise Error(f"CUDA did not answer when asked for its GPUs: {error.message}") from error
+    finally:
+        worker.kill()
+
+
+@functools.cache
+def describe_gpu(index: int) -> GpuInfo:
+    cuda = import_cupy().cuda
+    properties, attributes = cuda.runtime.getDeviceProperties(index), cuda.Device(index).attributes
+    name, capability = properties["name"].decode(), 10 * properties["major"] + properties["minor"]
+    words = "".join(letter if letter.isalnum() else " " for letter in name.lower()).split()
+    known = next((word for word in (*words, *(word.removesuffix("s") for word in words)) if word in TARGETS), None)
+    like = TARGETS[known] if known and TARGETS[known].capability == capability else nearest_target(capability)
+    target = replace(
+        like,
+        name=like.name if like.name == known else "-".join(words),
+        capability=capability,
+        sms=attributes["MultiProcessorCount"],
+        clock_hz=attributes.get("ClockRate", 0) * 1e3 or like.clock_hz,
+        memory_bytes=properties["totalGlobalMem"],
+        bandwidth=attributes.get("MemoryClockRate", 0) * 2e3 * attributes["GlobalMemoryBusWidth"] / 8 or like.bandwidth,
+        l2_bytes=attributes["L2CacheSize"],
+        shared_per_sm=attributes["MaxSharedMemoryPerMultiprocessor"],
+        shared_per_block=attributes["MaxSharedMemoryPerBlockOptin"],
+        threads_per_sm=attributes["MaxThreadsPerMultiProcessor"],
+        blocks_per_sm=attributes["MaxBlocksPerMultiprocessor"],
+    )
+    # Cut or padded to 16 bytes, in case CuPy has read them as a C string.
+    identity = f"GPU-{uuid.UUID(bytes=properties['uuid'][:16].ljust(16, bytes(1)))}"
+    major, minor = divmod(cuda.runtime.driverGetVersion() // 10, 100)
+    return GpuInfo(index, name, identity, cuda.Device(index).pci_bus_id, f"CUDA {major}.{minor}", target)
+
+
+@contextmanager
+def trial_failures() -> Iterator[None]:
+    """Turns CUDA's errors into failed trials."""
+    cuda = import_cupy().cuda
+    try:
+        yield
+    except cuda.memory.OutOfMemoryError as error:
+        raise TrialError(Failure.MEMORY, str(error)) from error
+    except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+        refused = "OUT_OF_RESOURCES" in str(error) or "INVALID_VALUE" in str(error)
+        raise TrialError(Failure.LAUNCH if refused else Failure.FAULT, str(error)) from error
+
+
+class Gpu:
+    """The current CuPy device. Work goes to the current stream."""
+
+    def __init__(self) -> None:
+        self.cupy = import_cupy()
+        self._own_stream: Any = None
+        self.info = describe_gpu(self.cupy.cuda.runtime.getDevice())
+
+    @classmethod
+    def claim(cls, index: int) -> "Gpu":
+        """Make a GPU current, with a stream of our own: the default one cannot be captured."""
+        cuda = import_cupy().cuda
+        cuda.Device(index).use()
+        gpu = cls()
+        gpu._own_stream = cuda.Stream(non_blocking=True)
+        gpu._own_stream.use()
+        return gpu
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
+        return self.cupy.empty(shape, dtype)
+
+    def upload(self, array: DeviceArray, values: Array) -> None:
+        array.set(values)
+
+    def download(self, array: DeviceArray) -> Array:
+        values: Array = array.get()
+        return values
+
+    def load(self, kernel: Kernel, cubin: Path | None = None) -> Launcher:
+        """From a cubin built ahead, or else from source. CuPy remembers modules by path: never reuse one."""
+        module = (
+            self.cupy.RawModule(path=str(cubin))
+            if cubin
+            else self.cupy.RawModule(code=kernel.source, options=_cupy_flags(kernel))
+        )
+        functions = {launch.entry: module.get_function(launch.entry) for launch in kernel.launches}
+        for launch in sorted(kernel.launches, key=lambda launch: launch.shared_bytes):
+            if launch.shared_bytes:
+                functions[launch.entry].max_dynamic_shared_size_bytes = launch.shared_bytes
+
+        def launcher(launch: Launch, arrays: Sequence[DeviceArray]) -> None:
+            functions[launch.entry](launch.grid, launch.block, tuple(arrays), shared_mem=launch.shared_bytes)
+
+        return launcher
+
+    def load_image(self, kernel: Kernel, cubin: bytes) -> Launcher:
+        """From a cubin in memory, such as an export's after its checksum has passed."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernel.cubin")
+            path.write_bytes(cubin)
+            return self.load(kernel, path)
+
+    def foreign_stream(self, handle: int) -> Any:
+        """Another library's stream, as a context in which launches go to it."""
+        with warnings.catch_warnings():
+            # Its successor, Stream.from_external, is absent from CuPy 13.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return self.cupy.cuda.ExternalStream(handle, self.info.index)
+
+    @property
+    def stream(self) -> Any:
+        return self.cupy.cuda.get_current_stream()
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Record the launches that `work` makes as a CUDA graph, and return what replays it."""
+        stream = self.stream
+        stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = stream.end_capture()
+        replay: Callable[[], object] = graph.launch
+        return replay
+
+    def record(self, compute: Callable[[], T]) -> tuple[Callable[[], object], T]:
+        """Like `capture`, for work that allocates. Returns what replays it, and the result that each replay refills."""
+        cuda, results = self.cupy.cuda, []
+        self.stream.synchronize()
+        # A pool of its own, so that nothing else is ever handed the graph's memory.
+        pool, stream = cuda.MemoryPool(), cuda.Stream(non_blocking=True)
+        with stream, cuda.using_allocator(pool.malloc):
+            compute()  # compiles CuPy's own kernels, and fills the pool
+            stream.synchronize()
+            launch = self.capture(lambda: results.append(compute()))
+        return functools.partial(lambda pool, stream: launch(), pool, stream), results[0]
+
+    def elapsed(self, work: Callable[[], object], lead_in: Callable[[], object] | None = None) -> float:
+        """Seconds on the GPU. `lead_in` keeps it busy meanwhile, so that the time to submit `work` stays out."""
+        start, end = self.cupy.cuda.Event(), self.cupy.cuda.Event()
+        if lead_in:
+            lead_in()
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return float(self.cupy.cuda.get_elapsed_time(start, end)) / 1e3
+
+
+def _cupy_flags(kernel: Kernel) -> tuple[str, ...]:
+    """CuPy adds -ftz=true itself, and NVRTC objects to a repeated option."""
+    return tuple(flag for flag in kernel.flags if flag != "-ftz=true")

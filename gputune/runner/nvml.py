@@ -1,0 +1,42 @@
+"""Notices what would spoil a timing, through NVML where it is installed. It only reads."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+# Hardware slowdown, the two thermal ones and the power brake. The ordinary power cap is part of how a GPU runs.
+THROTTLING = 0x08 | 0x20 | 0x40 | 0x80
+
+
+@functools.cache
+def _open(bus_id: str) -> tuple[Any, Any] | None:
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        # By PCI address: NVML's numbering ignores CUDA_VISIBLE_DEVICES.
+        return pynvml, pynvml.nvmlDeviceGetHandleByPciBusId(bus_id)
+    return None
+
+
+def driver_version(bus_id: str) -> str | None:
+    opened = _open(bus_id)
+    return str(opened[0].nvmlSystemGetDriverVersion()) if opened else None
+
+
+def disturbance(bus_id: str) -> str | None:
+    """Why a timing taken now is suspect, or None."""
+    if (opened := _open(bus_id)) is None:
+        return None
+    pynvml, handle = opened
+    with contextlib.suppress(pynvml.NVMLError):
+        if pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & THROTTLING:
+            return "the GPU was throttled"
+    with contextlib.suppress(pynvml.NVMLError):
+        # In a container our own id is not the one listed, so count. The parent waits for us, and is idle.
+        if sum(process.pid != os.getppid() for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) > 1:
+            return "another process was on the GPU"
+    return None

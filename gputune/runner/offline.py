@@ -1,0 +1,49 @@
+"""The runner for machines with no GPU: compile for real, estimate, and check each new leader on the CPU."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from gputune.runner.base import Runner
+from gputune.runner.jobs import Candidate, check_on_host
+from gputune.space import Config
+from gputune.templates.tunable import Tunable
+from gputune.trial import Outcome, TrialError
+
+
+class OfflineRunner(Runner):
+    @property
+    def capacity(self) -> int:
+        # The same on all but large machines, so that a seed fixes the sequence of trials.
+        return 32 if self.builders.size <= 32 else 128
+
+    def submit(self, tunable: Tunable, configs: Sequence[Config], best: float | None) -> list[Future[Outcome]]:
+        builds = [self.start_build(tunable, config) for config in configs]
+        judged = self._followers.submit(self._judge, tunable, builds, math.inf if best is None else best)
+        return [self._followers.submit(lambda index: judged.result()[index], index) for index in range(len(configs))]
+
+    def _judge(self, tunable: Tunable, builds: Sequence[Callable[[], Candidate]], best: float) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        built = []
+        for index, build in enumerate(builds):
+            try:
+                candidate = build()
+            except TrialError as error:
+                outcomes[index] = Outcome.of(error)
+            else:
+                built.append(
+                    (tunable.estimate(candidate.config, self.target, candidate.binary.usage), index, candidate)
+                )
+        for seconds, index, candidate in sorted(built, key=lambda entry: entry[:2]):
+            outcomes[index] = Outcome(seconds)
+            if seconds < best:
+                try:
+                    job = self.builders.submit(
+                        check_on_host, tunable, candidate.config, self.policy.timeout, priority=1
+                    )
+                    outcomes[index] = replace(outcomes[index], check=job.result(), kernel=candidate.kernel)
+                    best = seconds
+                except TrialError as error:
+                    outcomes[index] = Outcome.of(error)
+        return [outcomes[index] for index in range(len(builds))]

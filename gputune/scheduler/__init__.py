@@ -1,0 +1,1 @@
+"""Which task gets the next round; and, apart from that, the activation-checkpoint planner."""

@@ -1,0 +1,100 @@
+"""Reading, appending to and merging record files."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from gputune.errors import Error, InputError
+from gputune.files import PathLike, replace_file, user_path
+from gputune.store import hdf5, journal
+from gputune.store.record import Record
+from gputune.store.table import Table
+
+PUBLISH_SECONDS = 60
+PUBLISH_SHARE = 0.02  # of a run's time, at most, goes into rewriting the .h5
+JOURNAL_LIMIT = 32 * 2**20
+LOCK_SECONDS = 300
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def read_records(source: PathLike) -> Table:
+    """Everything saved so far. Takes no lock."""
+    path = user_path("records", source)
+    # The journal first: a writer empties it only after the .h5 has its records.
+    recent = journal.read(_beside(path, ".journal"))
+    return hdf5.read(path).joined(Table.of(recent))
+
+
+class RecordFile:
+    """A record file that is open for appending, by this process and perhaps by others."""
+
+    def __init__(self, destination: PathLike) -> None:
+        self.path = user_path("records", destination)
+        self._journal = _beside(self.path, ".journal")
+        self._lock = FileLock(_beside(self.path, ".lock"), timeout=LOCK_SECONDS)
+        self._next_publish = time.monotonic() + PUBLISH_SECONDS
+
+    def open(self) -> Table:
+        """What the file holds. Creates it if need be, so that a bad path fails before any work is done."""
+        if not os.path.exists(self.path):  # noqa: PTH110 (Path.exists raises for a folder that cannot be entered)
+            self.publish()
+        table = read_records(self.path)
+        for what, place in (("file", self.path), ("folder", self.path.parent)):
+            if not os.access(place, os.W_OK):
+                raise Error(f"cannot write records {self.path}: the {what} is read-only")
+        return table
+
+    def append(self, records: Sequence[Record]) -> None:
+        with self._locked():
+            size = journal.append(self._journal, records)
+        if size > JOURNAL_LIMIT or time.monotonic() > self._next_publish:
+            self.publish()
+
+    def publish(self, more: Table | None = None) -> None:
+        """Move the journal's records, and `more`, into the .h5."""
+        started = time.monotonic()
+        with self._locked():
+            exists = self.path.exists()
+            if exists and more is None and not self._journal.exists():
+                return
+            published = hdf5.read(self.path) if exists else Table.of([])
+            table = published.joined(Table.of(journal.read(self._journal)))
+            table = table if more is None else table.joined(more)
+            if len(table) > len(published) or not exists:
+                replace_file(self.path, hdf5.encode(table), _beside(self.path, ".tmp"))
+            self._journal.unlink(missing_ok=True)
+        self._next_publish = time.monotonic() + max(PUBLISH_SECONDS, (time.monotonic() - started) / PUBLISH_SHARE)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self._lock:
+                yield
+        except Timeout as error:
+            raise Error(f"another process has held {error.lock_file} for {LOCK_SECONDS} s") from error
+        except OSError as error:
+            raise Error(f"cannot write records {self.path}: {error.strerror}; what was saved before is kept") from error
+
+
+def merge(sources: Iterable[PathLike], output: PathLike) -> None:
+    """Add the records of `sources` to `output`, which is created if need be. Merging again changes nothing."""
+    merged = Table.of([])
+    for source in path_list("sources", sources, at_least=1):
+        merged = merged.joined(read_records(source))
+    RecordFile(output).publish(merged)
+
+
+def path_list(name: str, paths: Iterable[PathLike] | PathLike, at_least: int = 0) -> list[Path]:
+    """One path stands for a list of it."""
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if len(listed) < at_least:
+        raise InputError(f"{name} must name at least one record file")
+    return [user_path(name, path) for path in listed]

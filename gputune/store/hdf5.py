@@ -1,0 +1,94 @@
+"""The .h5 format."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from gputune.errors import InputError
+from gputune.store.record import COLUMNS, TEXT_COLUMNS
+from gputune.store.table import DTYPES, Table
+
+APPLICATION = "gputune"
+FORMAT = 1
+CHUNK_BYTES = 2**20
+
+
+def encode(table: Table) -> bytes:
+    """Built in memory: h5py can crash when the disk fills under it."""
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        file.attrs["application"] = np.bytes_(APPLICATION)
+        file.attrs["format"] = FORMAT
+        for name, column in table.columns.items():
+            _write(file, f"records/{name}", column)
+        for name, labels in table.labels.items():
+            _write(file, f"labels/{name}", labels.view(h5py.string_dtype("utf-8", labels.itemsize)))
+    return buffer.getvalue()
+
+
+def _write(file: Any, name: str, values: Any) -> None:
+    if not len(values):
+        file.create_dataset(name, data=values, track_times=False)
+        return
+    file.create_dataset(
+        name,
+        data=values,
+        chunks=(min(len(values), max(1, CHUNK_BYTES // values.itemsize)),),
+        shuffle=values.dtype.kind != "S",
+        compression="gzip",
+        compression_opts=3,
+        fletcher32=True,  # without it, damage is read back silently
+        track_times=False,
+    )
+
+
+def read(path: Path) -> Table:
+    try:
+        # Through a Python file, HDF5 takes no lock and shares no state with a notebook's open copy.
+        with path.open("rb") as raw:
+            if raw.read(8) != b"\x89HDF\r\n\x1a\n":
+                raise InputError(f"{path} is not a gputune record file: it is {'not HDF5' if raw.tell() else 'empty'}")
+            with h5py.File(raw, "r") as file:
+                _check_format(path, file.attrs)
+                columns = {name: _read(file, f"records/{name}") for name in COLUMNS}
+                labels = {name: _read(file, f"labels/{name}") for name in TEXT_COLUMNS}
+        _check_columns(columns, labels)
+    except InputError:
+        raise
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"cannot read records {path}: {error.strerror}") from error
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError) as error:
+        raise InputError(f"record file {path} is damaged: {error}") from error
+    return Table(columns, {name: values.view(f"S{values.itemsize}") for name, values in labels.items()})
+
+
+def _check_format(path: Path, attributes: Any) -> None:
+    if attributes.get("application") not in (APPLICATION, APPLICATION.encode()):
+        raise InputError(f"{path} is not a gputune record file: it is HDF5 from another program")
+    if int(attributes["format"]) > FORMAT:
+        raise InputError(
+            f"{path} has record format {attributes['format']}, newer than this gputune's {FORMAT}; upgrade gputune"
+        )
+
+
+def _read(file: Any, name: str) -> Any:
+    dataset = file[name]
+    if not isinstance(dataset, h5py.Dataset) or dataset.ndim != 1 or dataset.external or dataset.is_virtual:
+        raise ValueError(f"{name} is not a plain column")
+    # HDF5 reads a chunk that its index has lost as zeros.
+    if len(dataset) and dataset.chunks and dataset.id.get_num_chunks() != -(-len(dataset) // dataset.chunks[0]):
+        raise ValueError(f"{name} lacks part of its data")
+    return dataset[:]
+
+
+def _check_columns(columns: dict[str, Any], labels: dict[str, Any]) -> None:
+    for name, column in columns.items():
+        if column.dtype != DTYPES[COLUMNS[name]] or len(column) != len(columns["id"]):
+            raise ValueError(f"column {name} has the wrong type or length")
+        if name in labels and labels[name].dtype.kind != "S":
+            raise ValueError(f"the labels of {name} are not text")
+        if name in labels and len(column) and not 0 <= column.min() <= column.max() < len(labels[name]):
+            raise ValueError(f"column {name} points outside its labels")

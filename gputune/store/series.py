@@ -1,0 +1,157 @@
+"""Series: the records whose times can be compared, and which config stands as the best of each."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gputune.errors import InputError
+from gputune.kernel import Kernel
+from gputune.space import Config, config_from_key
+from gputune.store.record import DROP, RETIME, SERIES_COLUMNS, TRIAL, VENDOR, Record, optional
+from gputune.store.table import Rows, Table
+from gputune.target import Target
+from gputune.trial import MEASURED
+
+
+@dataclass(frozen=True)
+class Series:
+    """One workload on one device, with one kind of evidence, template source and cache state."""
+
+    table: Table
+    rows: Rows
+    timings: Rows  # those of trials and of retimed leaders
+    with_kernel: Rows
+
+    @cached_property
+    def latest(self) -> Record:
+        return self.table.record(self.rows[-1])
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(getattr(self.latest, name) for name in SERIES_COLUMNS)
+
+    @cached_property
+    def workload(self) -> dict[str, Any]:
+        return dict(self._parsed("workload"))
+
+    @property
+    def is_kernel(self) -> bool:
+        return bool(self.workload["op"] != "function")
+
+    @property
+    def layers(self) -> list[str]:
+        return list(self._parsed("layers"))
+
+    @property
+    def name(self) -> str:
+        return self.layers[0]
+
+    @property
+    def target(self) -> Target:
+        return Target(**self._parsed("hardware"))
+
+    @cached_property
+    def standing(self) -> Rows:
+        """Each config's latest timing, in the order in which the configs were first tried."""
+        configs = self.table.columns["config"][self.timings]
+        _, first = np.unique(configs, return_index=True)
+        _, from_end = np.unique(configs[::-1], return_index=True)
+        return self.timings[len(configs) - 1 - from_end][np.argsort(first)]
+
+    @cached_property
+    def winner_row(self) -> int | None:
+        """A kernel can win only if it was checked, which is when its source is kept."""
+        columns = self.table.columns
+        rows = self.standing[~np.isnan(columns["seconds"][self.standing])]
+        if self.is_kernel:
+            rows = rows[np.isin(columns["config"][rows], columns["config"][self.with_kernel])]
+        return int(rows[columns["seconds"][rows].argmin()]) if len(rows) else None
+
+    @cached_property
+    def winner(self) -> Record | None:
+        return None if self.winner_row is None else self.table.record(self.winner_row)
+
+    @property
+    def kernel_row(self) -> int:
+        """The row that holds the winner's source."""
+        configs = self.table.columns["config"]
+        return int(self.with_kernel[configs[self.with_kernel] == configs[self.winner_row]][-1])
+
+    def kernel(self) -> Kernel:
+        return Kernel.from_dict(json.loads(self.table.text("kernel", self.kernel_row)))
+
+    def trials(self, rows: Iterable[int] | None = None) -> list[tuple[Config, float | None]]:
+        seconds = self.table.columns["seconds"]
+        chosen = self.standing if rows is None else rows
+        return [(config_from_key(self.table.text("config", row)), optional(seconds[row])) for row in chosen]
+
+    @property
+    def default_seconds(self) -> float | None:
+        rows = (row for row in self.standing if self.table.text("config", row) == self.latest.default_config)
+        return next((optional(self.table.columns["seconds"][row]) for row in rows), None) if self.is_kernel else None
+
+    @property
+    def vendor_row(self) -> int | None:
+        others = np.setdiff1d(self.rows, self.timings, assume_unique=True)
+        return next((int(row) for row in others[::-1] if self.table.text("kind", row) == VENDOR), None)
+
+    @property
+    def vendor_seconds(self) -> float | None:
+        return None if self.vendor_row is None else optional(self.table.columns["seconds"][self.vendor_row])
+
+    @property
+    def dropped(self) -> str | None:
+        return self.latest.message if self.latest.kind == DROP and self.winner is None else None
+
+    def _parsed(self, column: str) -> Any:
+        try:
+            return json.loads(getattr(self.latest, column))
+        except ValueError as error:
+            raise InputError(f"a record's {column} is damaged: {error}") from error
+
+
+def all_series(table: Table) -> list[Series]:
+    """In the order of their first records."""
+    if not len(table):
+        return []
+    key = np.zeros(len(table), np.int64)
+    for name in SERIES_COLUMNS:
+        key = key * len(table.labels[name]) + table.columns[name]
+    order = np.argsort(key, kind="stable")
+    timing, has_kernel = table.equals("kind", TRIAL, RETIME), ~table.equals("kernel", "")
+    groups = sorted(np.split(order, np.flatnonzero(np.diff(key[order])) + 1), key=lambda rows: rows[0])
+    return [Series(table, rows, rows[timing[rows]], rows[has_kernel[rows]]) for rows in groups]
+
+
+def best_series(series: Iterable[Series], by: tuple[str, ...] = ("workload", "device")) -> list[Series]:
+    """One for each value of the columns `by`: with a winner if possible, then measured, then the most recent."""
+
+    def rank(one: Series) -> tuple[bool, bool, int]:
+        return one.winner is not None, one.latest.evidence == MEASURED, one.timings[-1] if len(one.timings) else -1
+
+    best: dict[tuple[str, ...], Series] = {}
+    for one in series:
+        key = tuple(getattr(one.latest, name) for name in by)
+        best[key] = max(best.get(key, one), one, key=rank)
+    return list(best.values())
+
+
+def on_one_device(series: Sequence[Series], device: str | None, target: str | None) -> list[Series]:
+    """Those of one GPU model. The estimates for its target go with it, for layers that it has not measured."""
+    found = [one for one in series if target is None or one.latest.target == str(target).lower()]
+    measured = {one.latest.device: one.latest.target for one in found if one.latest.evidence == MEASURED}
+    choices = {
+        one.latest.device: one.latest.target for one in found if one.latest.target not in measured.values()
+    } | measured
+    if device is not None:
+        choices = {one.latest.device: one.latest.target for one in found if one.latest.device == device}
+    if len(choices) != 1:
+        listed = sorted({f"{one.latest.device!r} (target {one.latest.target})" for one in series})
+        problem = "the records are of several devices" if choices else f"there are no records for {device or target}"
+        raise InputError(f"{problem}; choose with --device or --target among {', '.join(listed)}")
+    [names] = choices.items()
+    return [one for one in found if one.latest.device in names]

@@ -1,0 +1,243 @@
+"""The one loop: the scheduler picks a task, its strategy proposes configs, a runner tries them, the log keeps them."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+from gputune.result import Event
+from gputune.runner.base import Runner
+from gputune.runner.cuda import CudaRunner
+from gputune.scheduler.policies import Objective, Scheduler, total
+from gputune.scheduler.progress import GIVE_UP_TRIALS
+from gputune.space import Config, config_key
+from gputune.store.log import RunLog
+from gputune.store.record import DROP, RETIME, TRIAL
+from gputune.trial import Outcome
+from gputune.tuner.state import TaskState
+
+LEADERS = 3  # timed again, side by side, before a winner is named
+RETIME_PASSES = 16
+RETIME_SHARE = 0.1  # of a time limit, at most, is kept for that
+RETIME_SECONDS = 3  # for each task
+
+log = logging.getLogger("gputune")
+
+
+@dataclass(frozen=True)
+class Limits:
+    budget: int | None
+    deadline: float  # on the monotonic clock
+    batch_size: int
+    early_stopping: int | None
+    task_early_stopping: int | None
+
+
+@dataclass(eq=False)
+class Round:
+    state: TaskState
+    configs: list[Config]
+    waiting: dict[Future[Outcome], Config] = field(default_factory=dict)
+
+
+class Loop:
+    def __init__(
+        self,
+        states: Sequence[TaskState],
+        runner: Runner | None,
+        scheduler: Scheduler,
+        objective: Objective | None,
+        run_log: RunLog,
+        limits: Limits,
+        callback: Callable[[Event], object] | None,
+    ) -> None:
+        self.states = states
+        self.runner = runner
+        self.scheduler = scheduler
+        self.objective = objective
+        self.run_log = run_log
+        self.limits = limits
+        self.callback = callback
+        self.earlier_trials = self.trials
+        self._rounds: list[Round] = []
+        self._deadline = limits.deadline
+        self._best_total = (0, -math.inf)  # tasks with a time, and the negated objective
+        self._last_gain = self.trials
+
+    @property
+    def trials(self) -> int:
+        return sum(len(state.outcomes) for state in self.states)
+
+    def emit(self, kind: str, **details: Any) -> None:
+        if self.callback:
+            self.callback(Event(kind=kind, trials=self.trials, budget=self.limits.budget, **details))
+
+    def run(self) -> str:
+        """Returns why it stopped."""
+        self.emit("start")
+        for state in self.states:
+            obstacle = self.runner.obstacle(state.tunable) if self.runner and state.tunable else None
+            self._review(state, obstacle)
+        if not isinstance(self.runner, CudaRunner):
+            return self._search()
+        kernels = [state for state in self.states if state.tunable]
+        self._confirm_winners(self.runner, kernels, warn=True)
+        before = {state: len(state.outcomes) for state in kernels}
+        self._deadline -= min(RETIME_SHARE * max(0, self._deadline - time.monotonic()), RETIME_SECONDS * len(kernels))
+        reason = self._search()
+        self._deadline = self.limits.deadline
+        self._confirm_winners(self.runner, [state for state in kernels if len(state.outcomes) > before[state]])
+        return reason
+
+    def _search(self) -> str:
+        while True:
+            if time.monotonic() >= self._deadline:
+                return "time_limit"
+            reason = self._stop_reason()
+            if reason is None and self._has_room() and self._start_round():
+                continue
+            if not self._rounds:
+                assert reason is not None
+                return reason
+            self._collect()
+
+    def _open_states(self) -> list[TaskState]:
+        return [state for state in self.states if not state.closed and not state.dropped]
+
+    def _remaining(self) -> float:
+        started = sum(state.progress.started for state in self.states)
+        return math.inf if self.limits.budget is None else self.limits.budget - started
+
+    def _stop_reason(self) -> str | None:
+        if self._remaining() <= 0:
+            return "budget"
+        open_states = self._open_states()
+        if not open_states:
+            return "early_stopping" if any(state.closed == "early_stopping" for state in self.states) else "exhausted"
+        patience = self.limits.early_stopping
+        if (
+            patience
+            and self.trials - self._last_gain >= patience
+            and all(state.best is not None for state in open_states)
+        ):
+            return "early_stopping"
+        return None
+
+    def _has_room(self) -> bool:
+        """Kernels compile and run while the search goes on. A FunctionTask's round has finished by now."""
+        if isinstance(self.runner, CudaRunner):
+            return sum(len(round.waiting) for round in self._rounds) < self.runner.capacity
+        return not self.runner or sum(len(round.configs) for round in self._rounds) < self.runner.capacity
+
+    def _start_round(self) -> bool:
+        """False if the scheduler would rather wait."""
+        open_states = {state.progress: state for state in self._open_states()}
+        choice = self.scheduler.choose(list(open_states), [state.progress for state in self.states])
+        if choice is None:
+            return False
+        progress, reason = choice
+        state = open_states[progress]
+        size = min(self.limits.batch_size, self._remaining())
+        if not progress.started and self.limits.budget is not None:
+            # A small budget still reaches every task that it can.
+            size = min(size, math.ceil(self._remaining() / sum(not other.started for other in open_states)))
+        if progress.best is None:
+            size = min(size, GIVE_UP_TRIALS - progress.started)
+        round = Round(state, state.propose(int(size)))
+        if not round.configs:
+            state.closed = "exhausted"
+            self._review(state)
+            return True
+        log.info("%d trials go to %s: %s", len(round.configs), state.name, reason)
+        self.emit("round", task=state.name, reason=reason, size=len(round.configs))
+        if self.runner and state.tunable:
+            futures = self.runner.submit(state.tunable, round.configs, state.best)
+            round.waiting = dict(zip(futures, round.configs, strict=True))
+            self._rounds.append(round)
+            return True
+        for config in round.configs:
+            if time.monotonic() >= self._deadline:
+                return True
+            self._record(state, config, state.measure(config))
+        self._settle(round)
+        return True
+
+    def _collect(self) -> None:
+        # Estimates are taken in order, so that a seed fixes the run. Measurements are taken as they come.
+        watched = list(self._rounds) if isinstance(self.runner, CudaRunner) else self._rounds[:1]
+        self._wait(future for round in watched for future in round.waiting)
+        for round in watched:
+            for future in [future for future in round.waiting if future.done()]:
+                self._record(round.state, round.waiting.pop(future), future.result())
+            if not round.waiting:
+                self._rounds.remove(round)
+                self._settle(round)
+
+    def _wait(self, futures: Iterable[Future[Any]]) -> None:
+        self.run_log.save()
+        wait(list(futures), min(60, max(0, self._deadline - time.monotonic())), FIRST_COMPLETED)
+
+    def _record(self, state: TaskState, config: Config, outcome: Outcome) -> None:
+        self.run_log.add(state.base, TRIAL, config, state.note(config, outcome))
+        failure = f"{outcome.failure}: {outcome.message}" if outcome.failure else ""
+        self.emit("trial", task=state.name, seconds=outcome.seconds, reason=failure)
+
+    def _settle(self, round: Round) -> None:
+        round.state.settle(round.configs)
+        self._review(round.state)
+        timed = [state.progress for state in self.states if state.progress.best is not None]
+        if self.limits.early_stopping and timed:
+            standing = (len(timed), -total(timed, self.objective))
+            if standing > self._best_total:
+                self._best_total, self._last_gain = standing, self.trials
+
+    def _review(self, state: TaskState, obstacle: str | None = None) -> None:
+        """Stop a task that has stalled, and drop one that has no valid schedule."""
+        progress, patience = state.progress, self.limits.task_early_stopping
+        if patience and progress.best is not None and len(progress.curve) - progress.last_gain >= patience:
+            state.closed = "early_stopping"
+        if not state.dropped and (reason := obstacle or state.drop_reason()):
+            state.dropped = reason
+            log.warning("Dropped %s: %s", state.name, reason)
+            self.run_log.add(state.base, DROP, None, Outcome(message=reason))
+            self.emit("drop", task=state.name, reason=reason)
+
+    def _confirm_winners(self, runner: CudaRunner, states: Sequence[TaskState], warn: bool = False) -> None:
+        """Time the leaders again until each winner has held up: its time may be luck, or from an older driver."""
+        retimed: dict[TaskState, set[str]] = {state: set() for state in states}
+        for turn in range(RETIME_PASSES):
+            leaders = {state: state.leaders(LEADERS) for state in states}
+            unsure = {
+                s: configs for s, configs in leaders.items() if configs and config_key(configs[0]) not in retimed[s]
+            }
+            self._retime(runner, unsure, warn and not turn)
+            for state, configs in unsure.items():
+                retimed[state].update(map(config_key, configs))
+
+    def _retime(self, runner: CudaRunner, configs: dict[TaskState, list[Config]], warn: bool) -> None:
+        if time.monotonic() >= self._deadline:
+            return
+        waiting = {runner.retime(state.tunable, configs[state]): state for state in configs if state.tunable}
+        while waiting and time.monotonic() < self._deadline:
+            self._wait(waiting)
+            for future in [future for future in waiting if future.done()]:
+                state = waiting.pop(future)
+                for config, outcome in zip(configs[state], future.result(), strict=True):
+                    before = state.outcomes[config_key(config)].seconds
+                    if outcome.failure:
+                        log.warning("%s: a leader now fails (%s: %s)", state.name, outcome.failure, outcome.message)
+                    elif (
+                        warn
+                        and config == configs[state][0]
+                        and before
+                        and outcome.seconds
+                        and outcome.seconds > 1.1 * before
+                    ):
+                        log.warning(
+                            "%s: its winner took %.3g s, and now takes %.3g s", state.name, before, outcome.seconds
+                        )
+                    self.run_log.add(state.base, RETIME, config, state.note(config, outcome, leader=True))
+                state.progress.revise(state.best)

@@ -1,0 +1,217 @@
+"""One task's state during a run: what has been tried, what stands as best, and whether to go on."""
+
+import functools
+import math
+import numbers
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from gputune.errors import InputError
+from gputune.result import TaskResult
+from gputune.runner.base import Runner
+from gputune.scheduler.progress import GIVE_UP_TRIALS, Progress
+from gputune.search.protocol import Experience, SearchTask, Strategy, fingerprint
+from gputune.space import Config, config_from_key, config_key
+from gputune.store.record import SERIES_COLUMNS, Record, to_json
+from gputune.store.series import Series
+from gputune.task import FunctionTask, Task, tunable_of
+from gputune.templates.tunable import Tunable
+from gputune.trial import DEFAULT, MEASURED, Failure, Outcome
+
+ASK_ATTEMPTS = 3  # for a strategy that proposes nothing new
+
+
+def base_record(tunable: Tunable, layers: Sequence[str], count: int, runner: Runner) -> Record:
+    """The columns that all of a kernel task's records share."""
+    origin = runner.origin
+    return Record(
+        workload=to_json(tunable.identity),
+        device=origin.device,
+        evidence=origin.evidence,
+        template=tunable.fingerprint,
+        cache=origin.cache,
+        layers=to_json(list(layers)),
+        count=count,
+        roofline=tunable.roofline(runner.target),
+        default_config=config_key(tunable.default()),
+        target=runner.target.name,
+        hardware=to_json(asdict(runner.target)),
+        compiler=origin.compiler,
+    )
+
+
+class TaskState:
+    """Stands for all the tasks of a run that have one workload."""
+
+    def __init__(
+        self, tasks: Sequence[Task | FunctionTask], runner: Runner | None, strategy: Strategy, seed: int
+    ) -> None:
+        first, count = tasks[0], sum(task.count for task in tasks)
+        self.name = first.name
+        self.strategy = strategy
+        self.tunable: Tunable | None = None
+        self.function: FunctionTask | None = None
+        self.progress = Progress(self.name, count)
+        if isinstance(first, FunctionTask):
+            self.function = first
+            self.identity = {"op": "function", "name": first.name}
+            self.base = Record(to_json(self.identity), first.device, MEASURED, layers=to_json([self.name]), count=count)
+            self.search = SearchTask(self.name, first.space, random.Random())
+        else:
+            assert runner is not None
+            tunable = self.tunable = tunable_of(first.workload)
+            self.identity = tunable.identity
+            layers = dict.fromkeys(
+                layer for task in tasks if isinstance(task, Task) for layer in (task.name, *task.layers)
+            )
+            self.base = base_record(tunable, list(layers), count, runner)
+            estimate = functools.partial(tunable.estimate, target=runner.target)
+            describe = functools.partial(tunable.features, target=runner.target)
+            self.search = SearchTask(
+                self.name, tunable.space(runner.target), random.Random(), estimate, _own=Experience(describe)
+            )
+            self.progress = Progress(self.name, count, tunable.flops, tunable.family, self.base.roofline)
+        self._seed = seed
+        self.search.rng.seed(f"{seed} {self.base.workload}")
+        self.outcomes: dict[str, Outcome] = {}  # the latest, by config
+        self.contenders: dict[str, float] = {}  # the times of those that can win: kernels need their source kept
+        self._timed_in_this_run: set[str] = set()
+        self.seeds: list[Config] = [self.tunable.default()] if self.tunable else []  # tried before any search
+        self.dropped: str | None = None
+        self.closed: str | None = None  # "exhausted" or "early_stopping"
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(getattr(self.base, name) for name in SERIES_COLUMNS)
+
+    @property
+    def winner(self) -> str | None:
+        return min(self.contenders, key=self.contenders.__getitem__, default=None)
+
+    @property
+    def best(self) -> float | None:
+        return min(self.contenders.values(), default=None)
+
+    def resume(self, series: Series) -> None:
+        table = series.table
+        kept = {table.text("config", row) for row in series.with_kernel}
+        for row, (config, seconds) in zip(series.standing, series.trials(), strict=True):
+            if self.function and config not in self.search.space:
+                continue  # the user has narrowed the space since
+            key, failure = config_key(config), table.text("failure", row)
+            self.outcomes[key] = Outcome(
+                seconds,
+                Failure(failure) if failure else None,
+                table.text("message", row),
+                check=table.text("check", row),
+            )
+            if seconds is not None and (self.function or key in kept):
+                self.contenders[key] = seconds
+            self.search._taken.add(fingerprint(config))
+            self._learn(config, seconds)
+        # Otherwise every night would start by drawing the first night's samples again.
+        self.search.rng.seed(f"{self._seed} {self.base.workload} {len(self.outcomes)}")
+
+    def propose(self, count: int) -> list[Config]:
+        batch: list[Config] = []
+
+        def accept(configs: Sequence[Config]) -> None:
+            for config in configs:
+                if len(batch) < count and self.search.is_new(config):
+                    # In the space's own spelling: 1.0 and a NumPy integer both stand for 1.
+                    knobs = self.search.space.knobs
+                    batch.append({knob: knobs[knob][knobs[knob].index(value)] for knob, value in config.items()})
+                    self.search._taken.add(fingerprint(batch[-1]))
+                    self.search.pending.append(batch[-1])
+
+        accept(self.seeds)
+        for _ in range(ASK_ATTEMPTS):
+            asked = list(self.strategy.ask(self.search, count - len(batch))) if len(batch) < count else []
+            if not all(isinstance(config, dict) for config in asked):
+                raise InputError(f"a strategy's ask must return a list of dicts, not {asked!r}")
+            accept(asked)
+            if not asked:
+                break
+        self.progress.pending += len(batch)
+        return batch
+
+    def measure(self, config: Config) -> Outcome:
+        assert self.function is not None
+        try:
+            seconds = self.function.measure(dict(config))
+        except Exception as error:
+            return Outcome(failure=Failure.EXCEPTION, message=f"{type(error).__name__}: {error}")
+        if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not 0 <= float(seconds) < math.inf:
+            return Outcome(failure=Failure.EXCEPTION, message=f"measure returned {seconds!r}, which is not a time")
+        return Outcome(float(seconds))
+
+    def note(self, config: Config, outcome: Outcome, leader: bool = False) -> Outcome:
+        """Take in a result. Returns it as it is to be stored: only leaders keep their source."""
+        key, best = config_key(config), self.best
+        self.contenders.pop(key, None)
+        if outcome.seconds is not None:
+            self._timed_in_this_run.add(key)
+        if outcome.seconds is not None and (leader or best is None or outcome.seconds < best):
+            self.contenders[key] = outcome.seconds
+        else:
+            outcome = replace(outcome, kernel=None)
+        self.outcomes[key] = replace(outcome, kernel=None)
+        return outcome
+
+    def settle(self, configs: Sequence[Config]) -> None:
+        """Tell the strategy and the scheduler about a finished round, in the order in which it was proposed."""
+        for config in configs:
+            self.search.pending.remove(config)
+            self.progress.pending -= 1
+            self._learn(config, self.outcomes[config_key(config)].seconds)
+
+    def leaders(self, count: int) -> list[Config]:
+        """The fastest among those that can win and those of this run, or failing both, among all."""
+        keys = (self.contenders.keys() | self._timed_in_this_run) or self.outcomes.keys()
+        timed = sorted((seconds, key) for key in keys if (seconds := self.outcomes[key].seconds) is not None)
+        return [config_from_key(key) for _, key in timed[:count]]
+
+    def drop_reason(self) -> str | None:
+        """Why the task has no valid schedule, once that is settled."""
+        if self.progress.pending or any(outcome.seconds is not None for outcome in self.outcomes.values()):
+            return None
+        if not self.outcomes:
+            empty = self.search.space.sample(random.Random(0)) is None
+            return self.closed and (
+                "its space is empty: no config was found that passes the constraints"
+                if empty
+                else "the strategy proposed no config"
+            )
+        if not (self.closed or len(self.outcomes) >= GIVE_UP_TRIALS):
+            return None
+        failures = Counter(outcome.failure for outcome in self.outcomes.values())
+        summary = ", ".join(f"{count} {failure}" for failure, count in failures.most_common())
+        first = next(iter(self.outcomes.values()))
+        return f"all {len(self.outcomes)} trials failed ({summary}); the first: {first.message}"
+
+    def result(self, task: Task | FunctionTask) -> TaskResult:
+        winner = self.winner
+        config, evidence = (config_from_key(winner), self.base.evidence) if winner else (None, None)
+        if self.tunable and not self.outcomes and not self.dropped:
+            config, evidence = self.tunable.default(), DEFAULT
+        return TaskResult(
+            name=task.name,
+            count=task.count,
+            trials=len(self.outcomes),
+            config=config,
+            seconds=self.best,
+            evidence=evidence,
+            dropped=self.dropped,
+            workload=self.identity,
+            device=self.base.device,
+            default_seconds=self.outcomes.get(self.base.default_config, Outcome()).seconds,
+            check=(self.outcomes[winner].check or None) if winner else None,
+        )
+
+    def _learn(self, config: Config, seconds: float | None) -> None:
+        self.progress.add(seconds)
+        if config in self.search.space:
+            self.search._own.trials.append((config, seconds))
+            self.strategy.tell(self.search, dict(config), seconds)
