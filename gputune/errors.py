@@ -29,6 +29,6 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def one_of(name: str, value: T, choices: Collection[Any]) -> T:
-    if value not in list(choices):
+    if getattr(value, "ndim", 0) or value not in list(choices):  # an array has no single answer to ==
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value

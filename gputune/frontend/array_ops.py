@@ -170,11 +170,10 @@ def _pad(call: Call, x: Any, pads: Any = None, fill: Any = None, axes: Any = Non
     """Only the constant mode."""
     amounts = np.zeros((2, x.ndim), int)
     amounts[:, slice(None) if axes is None else axes] = np.reshape(call.get("pads") if pads is None else pads, (2, -1))
-    x = x[
-        tuple(slice(max(0, -first), size - max(0, -last)) for first, last, size in zip(*amounts, x.shape, strict=True))
-    ]
     before, after = np.maximum(amounts, 0).tolist()
-    return _padded(call.xp, x, before, after, call.get("value", 0) if fill is None else fill.item())
+    x = _padded(call.xp, x, before, after, call.get("value", 0) if fill is None else fill.item())
+    # Negative amounts crop.
+    return x[tuple(slice(-first, size + last) for first, last, size in zip(*np.minimum(amounts, 0), x.shape, strict=True))]
 
 
 def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Any:

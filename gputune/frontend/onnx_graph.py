@@ -53,10 +53,10 @@ class OnnxModel:
                 f"shapes must be by input, and {self.path} has the inputs {list(self.inputs)}, not {given!r}"
             )
         shapes = {}
-        symbols: dict[str, int] = {}
+        symbols: dict[str, Any] = {}
         for name in sorted(self.inputs, key=lambda name: name not in given):
             tensor = self.inputs[name].tensor_type
-            declared = [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim]
+            declared: list[Any] = [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim]
             shape = [symbols.get(size, size) for size in declared]
             if name in given:
                 wanted, shape = (
@@ -292,17 +292,22 @@ class _Lowering:
         )
 
     def _transposed(self, node: Node, name: str) -> str:
+        """With the last two axes swapped."""
         shape, dtype = self.graph.values[name]
-        return self._emit(node, "Transpose", name, value=Value(shape and shape[::-1], dtype))
+        if shape is None or len(shape) < 2:
+            return name
+        *batch, rows, columns = range(len(shape))
+        order = [*batch, columns, rows]
+        return self._emit(node, "Transpose", name, value=Value(tuple(shape[at] for at in order), dtype), perm=order)
 
-    def _emit(self, origin: Node, op: str, *inputs: str, value: Value | None = None) -> str:
+    def _emit(self, origin: Node, op: str, *inputs: str, value: Value | None = None, **attributes: Any) -> str:
         """A node that is part of `origin`. Without `value`, its result has the inputs' broadcast shape."""
         graph, name = self.graph, self._new_name()
         shapes = [shape for source in inputs if (shape := graph.values[source].shape) is not None]
         value = value or Value(
             np.broadcast_shapes(*shapes) if len(shapes) == len(inputs) else None, graph.values[inputs[0]].dtype
         )
-        node = Node(op, origin.name, list(inputs), [name])
+        node = Node(op, origin.name, list(inputs), [name], attributes)
         if op in array_ops.OPERATORS and all(source in graph.constants for source in inputs):
             return self.constant(
                 name, array_ops.run_node(np, node, [value], [graph.constants[source] for source in inputs])[0]

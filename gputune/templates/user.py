@@ -1,10 +1,16 @@
 """Users' own kernels: the public Template class, and its adapter to the runners."""
 
+import contextlib
 import hashlib
+import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 
+from typing import Any
+
+import cloudpickle
 import numpy as np
 
 from gputune import analytic
@@ -15,6 +21,8 @@ from gputune.space import Config, Space
 from gputune.target import Target
 from gputune.templates.reference import Array
 from gputune.templates.tunable import Case, Tolerance, Tunable
+
+_pickling = threading.Lock()  # cloudpickle's registry is global
 
 
 class Template(ABC):
@@ -50,6 +58,19 @@ class UserKernel(Tunable):
         space, default = getattr(template, "space", None), getattr(template, "default", None)
         if not isinstance(space, Space) or not isinstance(default, Mapping) or default not in space:
             raise InputError(f"template {self.name} needs a `space`, and a `default` config that lies in it")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        """With the code of the template's own module, which a worker may be unable to import."""
+        module = sys.modules.get(type(self.template).__module__)
+        with _pickling, contextlib.ExitStack() as cleanup:
+            if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+            return bytes(cloudpickle.dumps(self.template))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -119,3 +140,7 @@ class UserKernel(Tunable):
     @cached_property
     def _output(self) -> Buffer:
         return self.render(self.default()).output
+
+
+def _unpickled(data: bytes) -> UserKernel:
+    return UserKernel(cloudpickle.loads(data))

@@ -167,11 +167,13 @@ class Loop:
 
     def _collect(self) -> None:
         # Estimates are taken in order, so that a seed fixes the run. Measurements are taken as they come.
-        watched = list(self._rounds) if isinstance(self.runner, CudaRunner) else self._rounds[:1]
-        self._wait(future for round in watched for future in round.waiting)
-        for round in watched:
-            for future in [future for future in round.waiting if future.done()]:
-                self._record(round.state, round.waiting.pop(future), future.result())
+        watched = [(round, future) for round in self._rounds for future in round.waiting]
+        watched = watched if isinstance(self.runner, CudaRunner) else watched[:1]
+        self._wait(future for _, future in watched)
+        for round, future in watched:
+            if not future.done():
+                continue
+            self._record(round.state, round.waiting.pop(future), future.result())
             if not round.waiting:
                 self._rounds.remove(round)
                 self._settle(round)

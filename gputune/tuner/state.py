@@ -153,7 +153,8 @@ class TaskState:
         self.contenders.pop(key, None)
         if outcome.seconds is not None:
             self._timed_in_this_run.add(key)
-        if outcome.seconds is not None and (leader or best is None or outcome.seconds < best):
+        checked = self.function is not None or outcome.kernel is not None
+        if outcome.seconds is not None and checked and (leader or best is None or outcome.seconds < best):
             self.contenders[key] = outcome.seconds
         else:
             outcome = replace(outcome, kernel=None)

@@ -1,0 +1,58 @@
+"""On a GPU: tunes each row of the speed targets, and sets it against cuDNN, cuBLAS or a device copy."""
+
+import argparse
+import math
+from pathlib import Path
+
+import gputune as gt
+from gputune.bench import bench, totals
+from gputune.runner.choose import RunnerOptions
+from gputune.runner.gpu import Gpu, count_gpus
+
+
+def rows() -> dict[str, list[gt.Task]]:
+    """Those that start with "copy" are set against a copy's bandwidth."""
+    found = {f"dense-{dtype}": [gt.Task(gt.Dense((4096, 4096), (4096, 4096), dtype))] for dtype in ("float32", "float16")}
+    found["copy-dense"] = [gt.Task(gt.Dense((m, 8192), (8192, 8192))) for m in (1, 4, 16)]
+    found["copy-add"] = [gt.Task(gt.BroadcastAdd((2**16, 1024), (1024,)))]
+    for batch in (1, 32):
+        for network in ("resnet50", "mobilenet_v2"):
+            for dtype, layout in (("float32", "NCHW"), ("float16", "NHWC")):
+                found[f"{network}-{batch}-{dtype}"] = gt.load_tasks(network, batch=batch, dtype=dtype, layout=layout)
+    return found
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written in a second."""
+    gpu = Gpu()
+    source, destination = gpu.cupy.zeros((2**26,), "float32"), gpu.empty((2**26,), "float32")
+
+    def copy() -> None:
+        destination[...] = source
+
+    return 2 * source.nbytes / min(gpu.elapsed(copy, lead_in=copy) for _ in range(20))
+
+
+def main() -> None:
+    every_row = rows()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--records", type=Path, required=True)
+    parser.add_argument("--seconds", type=float, default=600, help="of tuning for each row")
+    parser.add_argument("--rows", nargs="+", choices=every_row, default=list(every_row))
+    arguments = parser.parse_args()
+    count_gpus()
+    for name in arguments.rows:
+        tasks = every_row[name]
+        gt.tune(tasks, arguments.records, time_limit=arguments.seconds, runner="cuda")
+        compared = list(bench(tasks, arguments.records, RunnerOptions("cuda")))
+        total = totals(compared)
+        baseline, label = total["vendor"], "the vendor's speed"
+        if name.startswith("copy"):
+            moved = sum(4 * math.prod(shape) for task in tasks for shape in task.workload.shapes.values())
+            baseline, label = moved / copy_bandwidth(), "a copy's bandwidth"
+        verdict = f"{baseline / total['tuned']:.2f}× {label}" if baseline and total["tuned"] else {row.note for row in compared}
+        print(f"{name} on {compared[0].device}: {verdict}; seconds: {total}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

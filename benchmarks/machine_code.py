@@ -1,0 +1,63 @@
+"""The offline V100 winners' main loops, and the share of each space that compiles and can launch. Needs nvdisasm 12."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import gputune as gt
+from gputune.inspection import inspect_kernel
+from gputune.runner import nvrtc
+from gputune.target import TARGETS
+from gputune.templates.operators import Operator
+from gputune.trial import TrialError
+
+WORKLOADS = {
+    "dense 4096³ float32": (gt.Dense((4096, 4096), (4096, 4096)), "FFMA"),
+    "conv2d 32×128×28×28, 128 filters 3×3": (gt.Conv2d((32, 128, 28, 28), (128, 128, 3, 3), padding=1), "FFMA"),
+    "dense 4096³ float16": (gt.Dense((4096, 4096), (4096, 4096), "float16"), "HMMA"),
+}
+SAMPLES = 240
+
+
+def main_loops() -> None:
+    print("| workload | winner | share | spills | bank conflicts | warps on an SM | loop | load to store |")
+    print("| --- " * 8 + "|")
+    for label, (workload, opcode) in WORKLOADS.items():
+        config = gt.tune(workload, runner="offline", target="v100").tasks[0].config
+        assert config is not None
+        launches = inspect_kernel(Operator(workload).render(config), TARGETS["v100"])
+        main = next(launch for launch in launches if launch["entry"] == workload.name)
+        if (loop := main["main_loop"]) is None:
+            raise SystemExit("; ".join(main["notes"]))
+        cells = [
+            f"{config['variant']} {config['block_m']}×{config['block_n']}×{config['block_k']}, {main['registers']} registers",
+            f"{loop['mix'][opcode] / loop['length']:.1%} {opcode}",
+            sum(launch["spill_bytes"] for launch in launches),
+            sum(launch["traffic"]["bank_conflicts"] for launch in launches),
+            *(main["resident_warps"], loop["length"], f"{loop['prefetch_distance']:g}"),
+        ]
+        print(f"| {label} | " + " | ".join(map(str, cells)) + " |")
+
+
+def build_sample(seed: int) -> tuple[bool, bool, int]:
+    """Whether a random config of a random layer builds, whether it spills, and the size of its space."""
+    rng = random.Random(seed)
+    options: dict[str, Any] = {"batch": rng.choice((1, 32)), "dtype": rng.choice(("float32", "float16"))}
+    network = rng.choice(("resnet50", "mobilenet_v2", "bert_base"))
+    options |= {} if network == "bert_base" else {"layout": rng.choice(("NCHW", "NHWC"))}
+    operator, target = Operator(rng.choice(gt.load_tasks(network, **options)).workload), rng.choice(list(TARGETS.values()))
+    configs = operator.space(target).configs() or []
+    try:
+        usage = nvrtc.build(operator.render(rng.choice(configs)), target).usage
+    except TrialError as error:
+        print(operator.name, error)
+        return False, False, len(configs)
+    return True, any(entry.spill_bytes for entry in usage.values()), len(configs)
+
+
+if __name__ == "__main__":
+    main_loops()
+    with ThreadPoolExecutor(2) as threads:
+        built, spilled, sizes = zip(*threads.map(build_sample, range(SAMPLES)), strict=True)
+    print(f"\n{sum(built)} of {SAMPLES} sampled configs compile and pass the launch validator; {sum(spilled)} spill.")
+    print(f"Their spaces hold {min(sizes)} to {max(sizes)} configs, with a median of {sorted(sizes)[SAMPLES // 2]}.")

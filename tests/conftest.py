@@ -1,0 +1,77 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from gputune.runner import gpu
+
+
+def pytest_collection_modifyitems(items):
+    if not gpu.has_nvidia_device():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="there is no NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """Not the user's, unless they name one. Parallel test processes share it."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ.setdefault("GPUTUNE_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
+
+
+@pytest.fixture
+def standin(monkeypatch, tmp_path):
+    """Puts the stand-in in CuPy's place, here and in workers. Call the fixture to change its settings."""
+    path, settings = tmp_path / "standin.json", {}
+
+    def configure(**changes):
+        settings.update(changes)
+        path.with_suffix(".new").write_text(json.dumps(settings))
+        path.with_suffix(".new").replace(path)
+
+    def forget():
+        gpu.import_cupy.cache_clear()
+        gpu.describe_gpu.cache_clear()
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in ("cupy", "cupyx")}
+
+    configure(gpus=[["Tesla V100-SXM2-32GB", 70]])
+    monkeypatch.setenv("STANDIN", str(path))
+    monkeypatch.syspath_prepend(Path(__file__).parent / "standin")
+    real = forget()
+    yield configure
+    forget()
+    sys.modules.update(real)
+
+
+@pytest.fixture(params=["offline", "stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def runner(request):
+    """The name of each runner that can run here."""
+    if request.param == "stand-in":
+        request.getfixturevalue("standin")
+    return "offline" if request.param == "offline" else "cuda"
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cuda(request):
+    if request.param == "stand-in":
+        request.getfixturevalue("standin")
+    return request.param
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process. Returns the status, standard output and standard error."""
+    from gputune.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return (status, *capsys.readouterr())
+
+    return run

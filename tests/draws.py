@@ -1,0 +1,56 @@
+"""Seeded draws of awkward workloads, and of any valid config for them."""
+
+import gputune as gt
+from gputune.templates.operators import Operator
+from gputune.workload import ACTIVATIONS, filter_shape, image_shape
+
+SIZES = (1, 2, 3, 4, 7, 8, 13, 16, 24, 31, 32, 40, 64, 67, 72, 130)
+VARIANTS = [
+    *(("dense", name) for name in ("simt", "wmma", "mma", "gemv")),
+    *(("conv2d", core + suffix) for core in ("simt", "wmma", "mma") for suffix in ("", "_repacked")),
+    *(("conv2d", name) for name in ("depthwise", "first_layer", "winograd2", "winograd4")),
+    ("broadcast_add", "elementwise"),
+]
+
+
+def draw_workload(rng, op, variant):
+    dtype = "float16" if "mma" in variant else "float32" if variant.startswith(("simt", "wino")) else rng.choice(["float32", "float16"])
+    activation = rng.choice(ACTIVATIONS)
+    epilogue = {"dtype": dtype, "bias": rng.random() < 0.5, "residual": rng.random() < 0.5, "activation": activation}
+    if op == "broadcast_add":
+        shape = [rng.choice(SIZES[:9]) for _ in range(rng.randrange(5))]
+        a, b = ([size if rng.random() < 0.65 else 1 for size in shape] for _ in "ab")
+        return gt.BroadcastAdd(a, b[rng.randrange(len(b) + 1) // 2 :], dtype, activation)
+    if op == "dense":
+        rows = (rng.randint(1, 16),) if variant == "gemv" else rng.choice([(), (2, 5), *((size,) for size in SIZES)])
+        depth = rng.choice((*SIZES, 256, 257, 1000))
+        return gt.Dense((*rows, depth), (rng.choice(SIZES), depth), **epilogue)
+
+    window, stride, dilation = ([rng.choice(values) for _ in "hw"] for values in ((1, 1, 2, 3, 3, 5), (1, 1, 2, 3), (1, 1, 2)))
+    padding = [rng.randrange(4) for _ in range(4)] if rng.random() < 0.7 else [0] * 4
+    groups, channels, filters = rng.choice((1, 1, 2, 3)), rng.choice(SIZES[:12]), rng.choice(SIZES[:14])
+    if rng.random() < 0.2:
+        window, stride, padding = [1, 1], [1, 1], [0] * 4
+    if variant == "depthwise":
+        groups, channels, filters = rng.choice(SIZES[1:11]), 1, rng.choice((1, 1, 1, 2))
+    elif variant == "first_layer":
+        groups, channels = 1, rng.randint(1, 4)
+    elif variant.startswith("winograd"):
+        groups, window, stride, dilation = 1, [3, 3], [1, 1], [1, 1]
+    size = [max(rng.choice(SIZES[:8]), (window[i] - 1) * dilation[i] + 1 - padding[i] - padding[i + 2]) for i in (0, 1)]
+    layout = "NCHW" if "repacked" in variant else rng.choice(["NCHW", "NHWC"])
+    x, w = image_shape(layout, rng.randint(1, 3), groups * channels, size), filter_shape(layout, groups * filters, channels, window)
+    return gt.Conv2d(x, w, stride, padding, dilation, groups, layout, **epilogue)
+
+
+def draw_case(rng, op, variant, target):
+    """Half of the configs come from the pruned space, and half from all that the rules allow."""
+    operator = Operator(draw_workload(rng, op, variant))
+    chosen = operator.variants[variant]
+    if rng.random() < 0.5 and (pruned := chosen.configs(target)):
+        return operator, rng.choice(pruned)
+    for _ in range(100_000):
+        config = {"variant": variant} | {knob: rng.choice(values) for knob, values in chosen.knobs().items()}
+        if operator.problem(config, target) is None:
+            return operator, config
+    return operator, None

@@ -1,0 +1,71 @@
+"""ONNX models for tests and benchmarks."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
+
+
+class Builder:
+    """`net.Relu(x)` adds a node and returns its output's name. Arrays among the inputs become weights."""
+
+    def __init__(self, opset=17, **inputs):
+        self.opset, self.inputs, self.nodes, self.weights = opset, inputs, [], []
+        self.rng = np.random.default_rng(0)
+
+    def random(self, *shape, low=-0.4, high=0.4):
+        return self.rng.uniform(low, high, shape).astype(np.float32)
+
+    def __getattr__(self, op):
+        def add(*inputs, outputs=1, **attributes):
+            names = []
+            for value in inputs:
+                if not isinstance(value, str):
+                    array = np.asarray(value, np.float32 if isinstance(value, float) else None)
+                    self.weights.append(numpy_helper.from_array(array, f"weight{len(self.weights)}"))
+                names.append(value if isinstance(value, str) else self.weights[-1].name)
+            made = [f"{op}{len(self.nodes)}_{index}" for index in range(outputs)]
+            self.nodes.append(helper.make_node(op, names, made, **attributes))
+            return made[0] if outputs == 1 else made
+
+        return add
+
+    def norm(self, x, channels):
+        positive = (self.random(channels, low=0.5, high=1.5) for _ in "gv")
+        return self.BatchNormalization(x, next(positive), self.random(channels), self.random(channels), next(positive))
+
+    def save(self, path, *outputs):
+        inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in self.inputs.items()]
+        results = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
+        graph = helper.make_graph(self.nodes, "net", inputs, results, self.weights)
+        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10), path)
+        return path
+
+
+def with_random_weights(name, path):
+    """One of the onnx package's light models, whose constant weights would hide indexing faults, and its logits."""
+    model, rng = onnx.load(LIGHT / f"light_{name}.onnx"), np.random.default_rng(0)
+    graph = model.graph
+    shapes = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    positive = {name for node in graph.node if node.op_type == "BatchNormalization" for name in node.input[1::3]}
+    for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
+        shape = tuple(shapes[node.input[0]])
+        values = rng.standard_normal(shape) * (np.sqrt(2 / np.prod(shape[1:])) if len(shape) > 1 else 0.1)
+        values = rng.uniform(0.4, 0.8, shape) if node.output[0] in positive else values
+        graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), node.output[0]))
+        graph.node.remove(node)
+    logits = next(node.input[0] for node in graph.node if node.op_type == "Softmax")
+    graph.output.append(helper.make_tensor_value_info(logits, onnx.TensorProto.FLOAT, None))
+    model.ir_version = max(4, model.ir_version)
+    onnx.save(model, path)
+    return path
+
+
+def onnx_runtime(path, inputs):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run(None, inputs)

@@ -1,0 +1,257 @@
+"""Exports, the lookup, and the C launcher."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ADD, DENSE, ROOT, assert_close, column, random_inputs, run_python, to_device
+
+import gputune as gt
+from gputune import cache
+from gputune.runner import gpu, nvrtc
+from gputune.runner.host.device import HostDevice, HostModule
+from gputune.templates import source
+from gputune.templates.operators import Operator
+from gputune.templates.reference import reference
+from gputune.workload import workload_from_dict
+
+CONV = gt.Conv2d((1, 16, 6, 6), (16, 16, 3, 3), padding=1, bias=True, residual=True, activation="gelu")
+ODD_NAME = 'a "layer"??/ */ \\ é\n'
+TASKS = [gt.Task(DENSE, name="fc"), gt.Task(ADD, name=ODD_NAME), gt.Task(CONV, name="conv")]
+
+
+@pytest.fixture(scope="module")
+def records(tmp_path_factory):
+    """Estimates for the V100, with Winograd as the convolution's winner, for its packed and scratch buffers."""
+    path = tmp_path_factory.mktemp("records") / "v100.h5"
+    gt.tune(TASKS[:2], path, 6, runner="offline")
+    config = Operator(CONV).default() | {"variant": "winograd4"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Operator, "default", lambda self: config)
+        gt.tune(TASKS[2:], path, 1, runner="offline")
+    return path
+
+
+@pytest.fixture
+def folder(records, tmp_path):
+    gt.export(records, tmp_path / "kernels")
+    return tmp_path / "kernels"
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def assert_runs_from_manifest(folder):
+    for entry in manifest(folder)["kernels"]:
+        workload = workload_from_dict(entry["workload"])
+        inputs = random_inputs(workload)
+        arrays = {b["name"]: HostDevice().empty(tuple(b["shape"]), b["dtype"]) for b in entry["buffers"]}
+        for name, array in arrays.items():
+            array[...] = inputs.get(name, np.nan)
+        text = (folder / entry["source"]).read_text()
+        module = HostModule(text, [launch["entry"] for launch in entry["launches"]])
+        for launch in entry["launches"]:
+            module.launch(gt.Launch(**launch), [arrays[name] for name in launch["args"]])
+        assert_close(arrays["y"], reference(workload, inputs))
+        assert "#include" not in text and (folder / entry["cubin"]).read_bytes()[:4] == b"\x7fELF"
+
+
+def test_each_kernel_runs_from_the_manifest_and_source_alone(folder, caplog):
+    assert_runs_from_manifest(folder)
+    written = manifest(folder)
+    assert (written["format"], written["target"], written["arch"]) == (1, "v100", "sm_70")
+    assert {k["name"]: k["layers"] for k in written["kernels"]} == {t.workload.name: [t.name] for t in TASKS}
+    assert all(k["evidence"] == "estimated" and "-ftz=true" in k["flags"] for k in written["kernels"])
+    assert len(column(folder / "records.h5", "id")) == 3 and "estimated" in caplog.get_records("setup")[-1].message
+
+
+@pytest.mark.filterwarnings("error")
+def test_format_1_opens_whole():
+    old = ROOT / "tests/data/format1/export"
+    assert_runs_from_manifest(old)
+    inputs = random_inputs(ADD)
+    assert_close(gt.load(old, "offline", strict=True).broadcast_add(*inputs.values()), reference(ADD, inputs))
+
+
+def test_the_same_records_give_the_same_bytes(records, folder, tmp_path, monkeypatch):
+    first = contents(folder)
+    monkeypatch.setenv("GPUTUNE_CACHE", str(tmp_path / "another cache"))
+    gt.export(records, folder)
+    assert contents(folder) == first and {path.name for path in tmp_path.iterdir()} == {"kernels", "another cache"}
+
+
+def test_an_export_never_destroys_anything(records, folder, monkeypatch):
+    before = contents(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: (_ for _ in ()).throw(OSError(28, "No space left on device")))
+        with pytest.raises(gt.Error, match="No space left"):
+            gt.export(records, folder, prefix="other")
+    assert contents(folder) == before and list(folder.parent.iterdir()) == [folder]
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(gt.Error, match=r"notes\.txt"):
+        gt.export(records, folder)
+    with pytest.raises(gt.Error, match="estimated"):
+        gt.export(records, folder.parent / "new", measured_only=True)
+
+
+@pytest.mark.parametrize("pattern", ["dense*.cu", "dense*.cubin", "manifest.json"])
+def test_an_edited_export_is_refused(folder, pattern):
+    [path] = folder.glob(pattern)
+    path.write_bytes(path.read_bytes() + b" ")
+    with pytest.raises(gt.Error, match="checksum"):
+        gt.load(folder, "offline")
+
+
+def test_a_moved_export_works_in_a_fresh_process_without_the_search(folder, tmp_path):
+    moved = folder.rename(tmp_path / "moved here")
+    code = """
+import sys, numpy as np, gputune as gt
+y = gt.load(sys.argv[1], "offline", strict=True).broadcast_add(np.ones((3, 5, 8), "f"), np.ones(8, "f"))
+print(y.sum(), [name for name in ("sklearn", "scipy", "cupy", "torch", "gputune.search") if name in sys.modules])
+"""
+    assert run_python(code, moved) == "240.0 []\n"
+
+
+def test_a_template_edited_after_tuning_changes_nothing_that_was_tuned(records, folder, tmp_path, monkeypatch):
+    edited = shutil.copytree(source.CUDA_FOLDER, tmp_path / "cuda")
+    (edited / "epilogue.cuh").write_text((edited / "epilogue.cuh").read_text() + "// edited\n")
+    monkeypatch.setattr(source, "CUDA_FOLDER", edited)
+    source.expand.cache_clear()
+    try:
+        gt.export(records, tmp_path / "later")
+        lib = gt.load(records, "offline")
+        match, other = lib.lookup(DENSE), lib.lookup(replace(DENSE, bias=False))
+        result = gt.tune(DENSE, shutil.copy(records, tmp_path), 2, runner="offline")
+    finally:
+        source.expand.cache_clear()
+    assert contents(tmp_path / "later") == contents(folder)
+    assert match.template_changed and "// edited" not in match._kernel.source
+    assert "// edited" in other._kernel.source and other.evidence is other.seconds is None
+    assert result.new_trials == 2 and result.tasks[0].config == match.config
+
+
+def test_the_four_outcomes_of_a_lookup(records):
+    lib, elsewhere = gt.load(records, "offline"), gt.load(records, "offline", "a100")
+    similar, unlike = replace(DENSE, input=(25, 40)), replace(DENSE, dtype="float16")
+    matches = [lib.lookup(DENSE), lib.lookup(similar), elsewhere.lookup(DENSE), lib.lookup(unlike)]
+    assert [(m.found, m.evidence) for m in matches] == [("exact", "estimated"), ("nearest", None), ("other_device", None), ("default", "default")]
+    assert matches[0].config == matches[1].config == matches[2].config
+    inputs = random_inputs(similar)
+    with pytest.warns(gt.UntunedWarning, match="config of fc on v100"):
+        assert_close(lib.dense(**inputs, activation="relu"), reference(similar, inputs))
+    for workload, target in ((similar, None), (DENSE, "a100"), (unlike, None)):
+        with pytest.raises(gt.Error, match="strict"):
+            gt.load(records, "offline", target, strict=True).prepare([workload])
+
+
+def test_records_of_two_devices_and_a_service_that_loads_both(standin, records, tmp_path, cli, monkeypatch):
+    path, gpus = shutil.copy(records, tmp_path), {"v100": ["Tesla V100-SXM2-32GB", 70], "h100": ["NVIDIA H100 PCIe", 90]}
+    for described in gpus.values():
+        standin(gpus=[described])
+        gt.tune(ADD, path, 2, runner="cuda")
+    status, _, errors = cli("export", path, "-o", tmp_path / "x")
+    assert status == 2 and "Tesla V100-SXM2-32GB" in errors and "NVIDIA H100 PCIe" in errors
+    assert cli("export", path, "-o", tmp_path / "v100", "--target", "V100")[0] == 0
+    assert cli("export", path, "-o", tmp_path / "h100", "--device", "NVIDIA H100 PCIe", "--measured-only")[0] == 0
+    # The stand-in's times are far above any estimate, and still outrank them.
+    assert [kernel["evidence"] for kernel in manifest(tmp_path / "v100")["kernels"]] == ["measured", "estimated", "estimated"]
+
+    folders = [tmp_path / name for name in gpus]
+    standin(exports=list(map(str, folders)))
+    monkeypatch.setattr(nvrtc, "_library", None)
+    inputs = random_inputs(ADD)
+    for described in gpus.values():
+        standin(gpus=[described])
+        gpu.describe_gpu.cache_clear()
+        lib = gt.load(folders, "cuda", compile=False, strict=True)
+        assert lib.lookup(ADD).origin.endswith(described[0])
+        assert_close(lib.broadcast_add(*(to_device("cuda", array) for array in inputs.values())), reference(ADD, inputs))
+    with pytest.raises(gt.Error, match="compile=False"):
+        lib.prepare([DENSE])
+
+
+def test_after_prepare_no_call_compiles(folder, monkeypatch):
+    lib = gt.load(folder, "offline")
+    lib.prepare(TASKS)
+    monkeypatch.setattr(cache, "cache_path", None)
+    inputs = random_inputs(CONV)
+    assert_close(lib.conv2d(**inputs, padding=1, activation="gelu"), reference(CONV, inputs))
+    with pytest.raises(gt.Error, match="compile=False"):
+        gt.load(folder, "offline", compile=False).prepare(TASKS)
+
+
+def test_for_adds_defaults_for_a_networks_other_layers(records, tmp_path, cli):
+    (tmp_path / "net.csv").write_text("op,input,weight,name\nbroadcast_add,3x5x8,8,old\ndense,3x7,5x7,new\n")
+    assert cli("export", records, "-o", tmp_path / "k", "--for", tmp_path / "net.csv")[0] == 0
+    added = [kernel for kernel in manifest(tmp_path / "k")["kernels"] if kernel["evidence"] == "default"]
+    assert [(kernel["layers"], kernel["seconds"]) for kernel in added] == [(["new"], None)]
+    assert gt.load(tmp_path / "k", "offline").lookup(gt.Dense((3, 7), (5, 7))).evidence != "estimated"
+
+
+def cuda_include():
+    places = [Path(entry, "nvidia", part, "include") for entry in sys.path for part in ("cuda_runtime", "cu13")]
+    return next(place for place in [*places, Path("/usr/local/cuda/include")] if (place / "cuda.h").exists())
+
+
+def build_example(folder, build, *options):
+    subprocess.run(["cmake", "-S", folder, "-B", build, f"-DCUDA_INCLUDE_DIR={cuda_include()}", *options], check=True)
+    subprocess.run(["cmake", "--build", build], check=True)
+    return build / "acme_example"
+
+
+@pytest.mark.parametrize("compiler", [["gcc", "-std=c99"], ["g++", "-std=c++17", "-x", "c++"]], ids=["C99", "C++17"])
+def test_the_launcher_compiles_without_warnings(folder, tmp_path, compiler):
+    options = ["-O2", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror", "-isystem", cuda_include(), "-c", "-o", tmp_path / "o"]
+    for file in ["gputune.c", "example.cpp"][: 1 + (compiler[0] == "g++")]:
+        done = subprocess.run([*compiler, *options, folder / file], capture_output=True, text=True, check=False)
+        assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not installed")
+def test_the_launcher_makes_the_manifests_launches(records, tmp_path):
+    folder, driver = tmp_path / "kernels", tmp_path / "libmock.so"
+    gt.export(records, folder, prefix="acme")
+    subprocess.run(["gcc", "-shared", "-fPIC", f"-I{cuda_include()}", ROOT / "tests/data/mock_driver.c", "-o", driver], check=True)
+    example = build_example(folder, tmp_path / "build", f"-DCUDA_DRIVER_LIBRARY={driver}")
+    for kernel in manifest(folder)["kernels"]:
+        for name, array in random_inputs(workload_from_dict(kernel["workload"])).items():
+            array.tofile(tmp_path / f"{name}.bin")
+        counts = {launch["entry"]: str(len(launch["args"])) for launch in kernel["launches"]}
+        command = [example, folder, kernel["layers"][0], tmp_path]
+        lines = subprocess.run(command, env=counts, capture_output=True, text=True, check=True).stdout.splitlines()
+        names = [buffer["name"] for buffer in kernel["buffers"]]
+        expected = [
+            " ".join(map(str, ["launch", at["entry"], *at["grid"], *at["block"], at["shared_bytes"], 77, *map(names.index, at["args"])]))
+            for at in kernel["launches"]
+        ]
+        assert [line for line in lines if line.startswith("launch")] == expected
+        assert [line for line in lines if line.startswith("alloc")] == [f"alloc {gt.Buffer(**b).nbytes}" for b in kernel["buffers"]]
+        assert all(f"limit {at['entry']} {at['shared_bytes']}" in lines for at in kernel["launches"] if at["shared_bytes"])
+        assert lines.count("load") == lines.count("unload") == 3
+    (folder / kernel["cubin"]).write_bytes((folder / kernel["cubin"]).read_bytes()[:-1] + b"?")
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "CUresult 200" in done.stderr and done.stdout.split().count("unload") == done.stdout.split().count("load") == 2
+
+
+@pytest.mark.gpu
+def test_the_launcher_runs_on_the_gpu(tmp_path, monkeypatch):
+    config = Operator(CONV).default() | {"variant": "winograd4"}
+    monkeypatch.setattr(Operator, "default", lambda self: config)
+    gt.tune(TASKS[2:], tmp_path / "r.h5", 1, runner="cuda", devices=[0])
+    gt.export(tmp_path / "r.h5", tmp_path / "kernels", prefix="acme")
+    inputs = random_inputs(CONV)
+    for name, array in inputs.items():
+        array.tofile(tmp_path / f"{name}.bin")
+    subprocess.run([build_example(tmp_path / "kernels", tmp_path / "build"), tmp_path / "kernels", "conv", tmp_path], check=True)
+    assert_close(np.fromfile(tmp_path / "y.bin", "float32").reshape(CONV.output), reference(CONV, inputs))

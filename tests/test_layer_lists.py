@@ -1,0 +1,101 @@
+"""Built-in networks and CSV files."""
+
+import pytest
+from support import ROOT
+
+import gputune as gt
+from gputune.frontend import spreadsheet
+
+CLEAN = (ROOT / "examples/layers.csv").read_text()
+EXPECTED = [
+    (gt.Conv2d((1, 64, 56, 56), (64, 64, 3, 3), padding=1, bias=True, activation="relu"), 4),
+    (gt.Conv2d((1, 14, 14, 96), (3, 3, 1, 96), 2, (0, 0, 1, 1), 1, 96, "NHWC", "float16", True, False, "relu6"), 2),
+    (gt.Dense((1, 1280), (1000, 1280), "float16", bias=True), 1),
+    (gt.BroadcastAdd((1, 7, 7, 144), (1, 1, 1, 144)), 1),
+]
+ROWS = [(line + "," * 12).split(",")[:13] for line in CLEAN.splitlines()]
+TIMES = CLEAN.replace("1x64x56x56", "1×64×56×56")
+SAVED = {
+    "clean": CLEAN,
+    "a byte-order mark": "\ufeff" + CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "UTF-16": TIMES.encode("utf-16"),
+    "UTF-16 with no mark": TIMES.encode("utf-16-be"),
+    "Windows-1252": TIMES.encode("cp1252"),
+    "semicolons": "sep=;\n" + CLEAN.replace(",", ";").replace(";4;", ";4,0;"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "upper case": CLEAN.upper(),
+    "another order": "\n".join(",".join(row[::-1]) for row in ROWS),
+    "spaces": CLEAN.replace(",", " , ").replace("1x1280", "1 x 1280"),
+    "blank rows and a title": '"Layers, op by op"\n,,\n' + CLEAN.replace("\n", "\n\n,,,\n"),
+    "notes": "\n".join(",".join([*row, note]) for row, note in zip(ROWS, ["notes", '"a, b\nc"', "=1", "", "x"], strict=True)),
+    "other spellings": CLEAN.replace("true", "1").replace(",4,", ",4.0,").replace("float16", "half", 1).replace("float16", "fp16"),
+    "quoted tuples": CLEAN.replace("1x64x56x56", '"(1, 64, 56, 56)"'),
+    "bare tuples": CLEAN.replace("1x64x56x56", "(1, 64, 56, 56)").replace("0x0x1x1", "[0,0,1,1]"),
+    "a layer in two rows": CLEAN.replace(",4,", ",3,") + CLEAN.splitlines()[1].replace(",4,", ",1,"),
+}
+
+
+def load(tmp_path, text):
+    (tmp_path / "net.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return gt.load_tasks(tmp_path / "net.csv")
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_list_reads_the_same_however_it_was_saved(tmp_path, how):
+    assert [(task.workload, task.count) for task in load(tmp_path, SAVED[how])] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("stride", "strdie", "row 1, column 7: 'strdie' looks like a misspelling of 'stride'"),
+        ("padding", "pad", "misspelling of 'padding'"),
+        ("bias", "bais", "misspelling of 'bias'"),
+        ("weight", "filter", "column weight: the header lacks"),
+        ("groups", "count", "column count: it appears twice"),
+        ("relu6", "tanh", "row 3, column activation: 'tanh' is not one of"),
+        (",4,", ",4.5,", "row 2, column count: '4.5' is not a whole number"),
+        (",4,", ",0,", "row 2, column count"),
+        (",4,", ',"4,000",', "thousands or a fraction"),
+        ("1000x1280", "1000x128", "row 4, column input or weight"),
+        ("1x1280", "1xx1280", "row 4, column input"),
+        ("1x1280", "", "row 4, column input: the value is missing"),
+        ("float16,,,", "float16,,2,", "row 4, column stride: dense takes no stride"),
+        ("0x0x1x1", "0,0,1,1", "row 3: it has 16 cells"),
+        ("dense", '"dense', "row 4: a quote is never closed"),
+        (CLEAN, "", "no header row"),
+    ],
+)
+def test_a_mistake_gets_its_row_column_and_cause(tmp_path, old, new, message):
+    with pytest.raises(gt.Error, match=message):
+        load(tmp_path, CLEAN.replace(old, new))
+
+
+def test_limits(tmp_path):
+    with pytest.raises(gt.Error, match="20000 rows"):
+        load(tmp_path, "op,input,weight\n" + "add,1,1\n" * (spreadsheet.MAX_ROWS + 1))
+    with pytest.raises(gt.Error, match="16 MiB"):
+        load(tmp_path, bytes(spreadsheet.MAX_FILE_BYTES + 1))
+    with pytest.raises(gt.Error, match="64 axes"):
+        load(tmp_path, "op,input,weight\nadd,1," + "x".join("1" * 65))
+
+
+# Multiply-adds as torchvision publishes them, and BERT's 12 layers of 12 · 768² weights for each of 128 tokens.
+@pytest.mark.parametrize(
+    ("name", "layers", "multiply_adds"),
+    [("resnet18", 21, 1.814e9), ("resnet50", 54, 4.089e9), ("mobilenet_v2", 53, 0.301e9), ("bert_base", 75, 144 * 768**2 * 128)],
+)
+def test_built_in_networks_have_their_known_sizes(name, layers, multiply_adds):
+    tasks = gt.load_tasks(name)
+    assert sum(task.count for task in tasks) == layers == sum(len(task.layers) for task in tasks) and tasks.untuned
+    assert sum(task.count * task.workload.flops for task in tasks) / 2 == pytest.approx(multiply_adds, rel=2e-3)
+
+
+def test_options_reach_the_layers_or_are_refused():
+    first = gt.load_tasks("resnet50", batch=32, dtype="float16", layout="NHWC")[0].workload
+    assert (first.input, first.weight, first.dtype) == ((32, 224, 224, 3), (7, 7, 3, 64), "float16")
+    assert gt.load_tasks("bert_base", sequence=384)[1].workload.input == (1, 384, 768)
+    for source, options in (("resnet18", {"sequence": 8}), (ROOT / "examples/layers.csv", {"batch": 2}), ("resnet19", {})):
+        with pytest.raises(gt.Error, match=next(iter(options), "not a built-in")):
+            gt.load_tasks(source, **options)

@@ -1,0 +1,197 @@
+import collections
+import functools
+import warnings
+
+import numpy as np
+import pytest
+from support import assert_close, to_device
+
+import gputune as gt
+from gputune.frontend import array_ops
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+from onnx_models import LIGHT, Builder, onnx_runtime, with_random_weights  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
+
+
+def counted(tasks):
+    return collections.Counter({task.workload: task.count for task in tasks})
+
+
+def assert_matches(lib, path, **shapes):
+    inputs = {name: np.random.default_rng(1).standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    for got, expected in zip(lib.model(path).run(inputs), onnx_runtime(path, inputs), strict=True):
+        assert type(got) is np.ndarray and got.dtype == expected.dtype
+        np.testing.assert_allclose(got, expected, rtol=1e-3, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.fixture
+def cnn(tmp_path):
+    net = Builder(x=["batch", 3, 13, 13])
+    x = net.Relu(net.norm(net.Conv("x", net.random(8, 3, 3, 3), auto_pad="SAME_LOWER", strides=[2, 2]), 8))
+    y = net.Conv(x, net.random(8, 1, 2, 3), net.random(8), group=8, pads=[0, 1, 2, 1], dilations=[2, 1])
+    y = net.Clip(net.Add(net.Mul(y, net.random(8, 1, 1)), net.random(1, 8, 1, 1)), 0.0, 6.0)
+    x = net.Relu(net.Sum(net.Conv(x, net.random(6, 8, 1, 1)), net.norm(net.Conv(net.Identity(y), net.random(6, 8, 1, 1)), 6)))
+    x = net.Concat(net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1), net.AveragePool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), axis=1)
+    shape = net.Concat(net.Slice(net.Shape(x), [0], [1]), [-1], axis=0)
+    x = net.Gemm(net.Reshape(net.LRN(x, size=3), shape), net.random(192, 10), net.random(10), alpha=0.5, beta=2.0)
+    return net.save(tmp_path / "cnn.onnx", net.Softmax(x), x)
+
+
+def test_folding_and_fusion(cnn):
+    tasks = gt.load_tasks(cnn, shapes={"x": (2, 3, 13, 13)})
+    assert [task.workload for task in tasks] == [
+        gt.Conv2d((2, 3, 13, 13), (8, 3, 3, 3), 2, 1, bias=True, activation="relu"),
+        gt.Conv2d((2, 8, 7, 7), (8, 1, 2, 3), 1, (0, 1, 2, 1), (2, 1), 8, bias=True, activation="relu6"),
+        gt.Conv2d((2, 8, 7, 7), (6, 8, 1, 1)),
+        gt.Conv2d((2, 8, 7, 7), (6, 8, 1, 1), bias=True, residual=True, activation="relu"),
+        gt.Dense((2, 192), (10, 192), bias=True),
+    ]
+    assert sorted(tasks.untuned) == [f"1 × {op}" for op in ("AveragePool", "Concat", "LRN", "MaxPool", "Softmax")]
+
+
+def test_a_network_matches_onnx_runtime_untuned_half_tuned_and_tuned(cnn, runner, tmp_path):
+    tasks, records = gt.load_tasks(cnn, shapes={"x": (2, 3, 13, 13)}), tmp_path / "r.h5"
+    assert_matches(gt.load(None, runner), cnn, x=(2, 3, 13, 13))
+    for part in (tasks[:2], tasks[2:]):
+        gt.tune(part, records, 2 * len(part), runner=runner)
+        assert_matches(gt.load(records, runner, strict=len(part) == 3), cnn, x=(2, 3, 13, 13))
+
+
+def test_on_a_gpu_each_run_replays_one_graph(cnn, cuda, monkeypatch):
+    model = gt.load(None, "cuda").model(cnn, {"x": (2, 3, 13, 13)})
+    monkeypatch.setattr(array_ops, "run_node", None)
+    inputs = [np.random.default_rng(seed).standard_normal((2, 3, 13, 13), np.float32) for seed in (0, 1)]
+    outputs = [model.run({"x": to_device("cuda", x)})[1] for x in inputs]
+    for x, y in zip(inputs, outputs, strict=True):
+        assert type(y) is not np.ndarray
+        assert_close(y, onnx_runtime(cnn, {"x": x})[1])
+
+
+def test_attention_and_spelt_out_activations(runner, tmp_path):
+    net = Builder(x=[2, 5, 8])
+    q, k, v = net.Split(net.Add(net.random(24), net.MatMul("x", net.random(8, 24))), [8, 8, 8], axis=-1, outputs=3)
+    x = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1]))), v)
+    x = net.MatMul(net.LayerNormalization(net.Add(x, "x"), net.random(8), net.random(8)), net.random(8, 6))
+    x = net.MatMul(net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, 2**0.5)), 1.0)), 0.5), net.random(6, 4))
+    path = net.save(tmp_path / "m.onnx", net.Mul(net.Sigmoid(x), x))
+    assert [(t.workload.op, t.workload.activation) for t in gt.load_tasks(path)] == [("dense", None), ("broadcast_add", None), ("dense", "gelu"), ("dense", "silu")]
+    assert_matches(gt.load(None, runner), path, x=(2, 5, 8))
+
+
+def test_a_value_with_another_reader_is_not_fused_away(tmp_path):
+    net = Builder(x=[4, 4])
+    first = net.MatMul("x", net.random(4, 4))
+    second = net.MatMul(net.Relu(first), net.random(4, 4))
+    path = net.save(tmp_path / "m.onnx", net.Relu(net.Add(second, second)), first)
+    assert counted(gt.load_tasks(path)) == {gt.Dense((4, 4), (4, 4)): 2, gt.BroadcastAdd((4, 4), (4, 4), activation="relu"): 1}
+    assert_matches(gt.load(None, "offline"), path, x=(4, 4))
+
+
+def test_the_packages_resnet50_is_the_built_in_one():
+    assert counted(gt.load_tasks(LIGHT / "light_resnet50.onnx")) == counted(gt.load_tasks("resnet50"))
+
+
+def test_squeezenet_with_random_weights_matches(tmp_path):
+    path = with_random_weights("squeezenet", tmp_path / "m.onnx")
+    assert_matches(gt.load(None, "offline"), path, data_0=(1, 3, 224, 224))
+
+
+@functools.cache
+def node_cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [case for case in collect_testcases() if len(case.model.graph.node) == 1]
+
+
+def run_case(case, path):
+    """Returns the error if the case is refused. Inputs that are settings become constants, as in a real network."""
+    model, (inputs, expected) = onnx.ModelProto.FromString(case.model.SerializeToString()), case.data_sets[0]
+    feeds = dict(zip((value.name for value in model.graph.input), inputs, strict=True))
+    if model.graph.node[0].op_type in array_ops.SETTINGS:
+        model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(feeds.pop(name)), name) for name in list(feeds)[1:])
+    if model.graph.node[0].op_type == "LayerNormalization":  # its other outputs are for training
+        del model.graph.output[1:]
+        expected = expected[:1]
+    model.opset_import[0].version = max(9, model.opset_import[0].version)
+    onnx.save(model, path)
+    try:
+        outputs = gt.load(None, "offline").model(path).run(feeds)
+    except gt.Error as error:
+        return str(error)
+    for got, wanted in zip(outputs, expected, strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), case.name
+        np.testing.assert_allclose(got, wanted, rtol=2e-3 if got.dtype == np.float16 else 1e-3, atol=1e-5, err_msg=case.name)
+    return None
+
+
+def cases_of(op):
+    plain = (np.ndarray, np.generic)
+    return [
+        case
+        for case in node_cases()
+        if case.model.graph.node[0].op_type == op
+        and all(isinstance(array, plain) and array.dtype.kind in "fiub" and array.dtype.isbuiltin == 1 for part in case.data_sets[0] for array in part)
+    ]
+
+
+@pytest.mark.parametrize("op", ["Conv", "Gemm", "MatMul", "Add", "Sum"])
+def test_the_packages_own_cases_of_tuned_operators(op, tmp_path):
+    assert len(cases_of(op)) >= 3
+    for case in cases_of(op):
+        refusal = run_case(case, tmp_path / "m.onnx")
+        empty = any(not array.size for array in case.data_sets[0][0])
+        assert "at least 1, not 0" in refusal if empty else refusal is None, case.name
+
+
+def test_the_packages_own_cases_of_other_operators_pass_or_are_refused_clearly(tmp_path):
+    for op in sorted(array_ops.OPERATORS.keys() - {"Add"}):
+        # On this case ONNX Runtime differs from the package's expected output too, and we follow ONNX Runtime.
+        cases = [case for case in cases_of(op) if "large_count_include_pad_is_1_ceil_mode_is_True" not in case.name]
+        refusals = [run_case(case, tmp_path / "m.onnx") for case in cases]
+        assert None in refusals or (not cases and op in ("Activation", "Cast", "CastLike")), (op, refusals)
+
+
+def test_what_cannot_run_is_named_at_load_time(tmp_path):
+    net = Builder(x=["n", 3, 8])
+    path = net.save(tmp_path / "m.onnx", net.Hardmax(net.Conv("x", net.random(4, 3, 3))))
+    with pytest.raises(gt.Error, match="cannot run: Hardmax"):
+        gt.load(None, "offline").model(path)
+    assert "2-D" in gt.load_tasks(path, shapes={"x": (1, 3, 8)}).untuned[0]
+
+
+def test_shapes_and_bad_files(cnn, tmp_path, cli):
+    status, _, errors = cli("tasks", cnn)
+    assert status == 2 and "'batch'" in errors and "--shape x=1x3x13x13" in errors
+    assert "Not tuned: " in cli("tasks", cnn, "--shape", "x=4x3x13x13")[1]
+    assert "does not fit" in cli("tasks", cnn, "--shape", "x=4x3x9x9")[2]
+    for data in (b"", b"not a model", cnn.read_bytes()[:500]):
+        (tmp_path / "bad.onnx").write_bytes(data)
+        with pytest.raises(gt.Error, match="not an ONNX model"):
+            gt.load_tasks(tmp_path / "bad.onnx")
+    old = Builder(8, x=[1])
+    with pytest.raises(gt.Error, match="opset 8"):
+        gt.load_tasks(old.save(tmp_path / "old.onnx", old.Relu("x")))
+    net = Builder(x=[1])
+    with pytest.raises(gt.Error, match="limits"):
+        gt.load_tasks(net.save(tmp_path / "huge.onnx", net.Add("x", net.ConstantOfShape([2**20, 2**20]))))
+
+
+def test_external_data_stays_inside_the_models_folder(cnn, tmp_path):
+    path = tmp_path / "inner/m.onnx"
+    path.parent.mkdir()
+    onnx.save(onnx.load(cnn), path, save_as_external_data=True, location="weights.bin", size_threshold=256)
+    assert_matches(gt.load(None, "offline"), path, x=(2, 3, 13, 13))
+    outside = (path.parent / "weights.bin").rename(tmp_path / "weights.bin")
+    (path.parent / "link.bin").symlink_to(outside)
+    for location in ("../weights.bin", str(outside), "link.bin"):
+        model = onnx.load(path, load_external_data=False)
+        for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data if entry.key == "location"):
+            entry.value = location
+        path.write_bytes(model.SerializeToString())
+        with pytest.raises(gt.Error, match="outside the model's folder"):
+            gt.load_tasks(path, shapes={"x": (2, 3, 13, 13)})

@@ -1,0 +1,175 @@
+"""The CUDA source against NumPy: on the CPU, and on a GPU where there is one."""
+
+import math
+import mmap
+import random
+
+import numpy as np
+import pytest
+from draws import VARIANTS, draw_case, draw_workload
+
+import gputune as gt
+from gputune.inspection import inspect_kernel
+from gputune.kernel import launch_problem
+from gputune.runner import nvrtc
+from gputune.runner.check import check_kernel
+from gputune.runner.gpu import Gpu
+from gputune.runner.host.device import HostDevice, HostModule
+from gputune.target import TARGETS
+from gputune.templates import source
+from gputune.templates.operators import Operator
+from gputune.templates.reference import reference
+from gputune.templates.shrink import shrink
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def gpu(request):
+    return Gpu() if request.param == "gpu" else None
+
+
+def check(operator, config, gpu=None):
+    kernel = operator.render(config)
+    cubin = gpu and nvrtc.build(kernel, gpu.info.target).file(kernel)
+    for backwards, case in zip((False, True), operator.cases(), strict=True):
+        device = gpu or HostDevice(backwards)
+        launcher, tolerance = device.load(kernel, cubin), operator.tolerance(config, case)
+        buffers = check_kernel(device, kernel, launcher, case, tolerance)
+    first = device.download(buffers.arrays["y"]).copy()
+    buffers.run(launcher)
+    assert np.array_equal(device.download(buffers.arrays["y"]), first), "a second call on the same buffers differs"
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(("op", "variant"), VARIANTS)
+def test_any_valid_config_is_right(op, variant, seed, gpu):
+    operator, config = draw_case(random.Random(f"{op} {variant} {seed}"), op, variant, gpu.info.target if gpu else TARGETS["a100"])
+    if config is None and gpu:
+        pytest.skip(f"this GPU lacks {variant}")
+    check(operator, config, gpu)
+
+
+@pytest.mark.parametrize(
+    ("op", "variant", "target"),
+    [(op, variant, target) for op, variant in VARIANTS for target in ("v100", "a100", "h100") if target != "v100" or variant[:3] != "mma"],
+)
+def test_each_variant_compiles_for_each_architecture(op, variant, target):
+    operator, config = draw_case(random.Random(f"{op} {variant} {target}"), op, variant, TARGETS[target])
+    kernel = operator.render(config)
+    assert set(nvrtc.build(kernel, TARGETS[target]).usage) == {launch.entry for launch in kernel.launches}
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        gt.Dense((1,), (1, 1)),
+        gt.Dense((4, 1000), (37, 1000), "float16", bias=True),
+        gt.Dense((131, 1031), (67, 1031)),
+        gt.Conv2d((1, 1, 1, 1), (1, 1, 1, 1), padding=(3, 0, 0, 2)),
+        gt.Conv2d((1, 9, 9, 6), (3, 3, 1, 6), dilation=20, padding=20, groups=6, layout="NHWC"),
+        gt.BroadcastAdd((), ()),
+        gt.BroadcastAdd((2, 1) * 5, (1, 2) * 5, "float16"),
+    ],
+    ids=lambda workload: workload.name,
+)
+def test_defaults_are_right(workload, gpu):
+    check(Operator(workload), Operator(workload).default(), gpu)
+
+
+def test_defaults_are_valid_for_any_shape_on_any_target():
+    rng = random.Random(0)
+    huge = [gt.Dense((2**24, 8), (16, 8)), gt.Conv2d((1, 70000, 4, 4), (140000, 2, 3, 3), groups=35000), gt.BroadcastAdd((2**33,), (1,))]
+    for workload in [*huge, *(draw_workload(rng, *rng.choice(VARIANTS)) for _ in range(300))]:
+        operator = Operator(workload)
+        default = operator.default()
+        assert not default["variant"].startswith("mma")
+        for target in TARGETS.values():
+            assert operator.problem(default, target) is None
+            assert launch_problem(operator.render(default), target) is None
+            assert operator.estimate(default, target) >= operator.roofline(target) > 0
+
+
+@pytest.mark.parametrize(("op", "variant"), [pair for pair in VARIANTS if "mma" not in pair[1]])
+def test_wide_indices_are_right(op, variant, monkeypatch):
+    monkeypatch.setattr(source, "NARROW_INDEX_LIMIT", 0)
+    operator, config = draw_case(random.Random(f"wide {op} {variant}"), op, variant, TARGETS["v100"])
+    assert "using index_t = long long;" in operator.render(config).source
+    nvrtc.build(operator.render(config), TARGETS["v100"])
+    check(operator, config)
+
+
+def test_offsets_past_32_bits_reach_the_right_rows():
+    operator = Operator(gt.Dense((2**26 + 3, 64), (5, 64)))
+    kernel = operator.render(operator.default())
+    # Pages that are never touched take no memory.
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+    x, w, y = (np.frombuffer(mmap.mmap(-1, b.nbytes, flags), b.dtype).reshape(b.shape) for b in kernel.buffers)
+    x[-3:], w[:] = np.arange(192).reshape(3, 64) % 7, np.arange(320).reshape(5, 64) % 5
+    [launch] = kernel.launches
+    HostModule(kernel.source, [launch.entry]).launch(launch, [x, w, y], blocks=range(launch.grid[0] - 1, launch.grid[0]))
+    assert np.array_equal(y[-3:], x[-3:] @ w.T)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_reference_agrees_with_pytorch(seed):
+    torch = pytest.importorskip("torch")
+    conv = draw_workload(random.Random(seed), "conv2d", "simt")
+    inputs = {name: np.random.default_rng(seed).standard_normal(shape) for name, shape in conv.shapes.items()}
+    x, w, y = (torch.from_numpy(inputs[name]) for name in "xwy")
+    if conv.channels_last:
+        x, w = x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1)
+    top, left, bottom, right = conv.padding
+    functional, bias = torch.nn.functional, torch.from_numpy(inputs["bias"]) if conv.bias else None
+    y = functional.conv2d(functional.pad(x, (left, right, top, bottom)), w, bias, conv.stride, 0, conv.dilation, conv.groups)
+    y = y.permute(0, 2, 3, 1) if conv.channels_last else y
+    y = y + torch.from_numpy(inputs["residual"]) if conv.residual else y
+    y = getattr(functional, conv.activation)(y) if conv.activation else y
+    np.testing.assert_allclose(reference(conv, inputs), y.numpy(), atol=1e-10)
+
+
+def test_smaller_shapes_keep_their_remainders():
+    dense = shrink(gt.Dense((7, 5003, 4099), (3001, 4099)))
+    assert (dense.rows, dense.features, dense.depth) == tuple(256 + n % 256 for n in (7 * 5003, 3001, 4099))
+    conv = gt.Conv2d((32, 515, 57, 59), (700, 515, 3, 3), stride=2, padding=(1, 0, 2, 1))
+    small = shrink(conv)
+    assert small.flops < conv.flops / 10
+    assert (small.pixels - conv.pixels) % 256 == (small.filters - conv.filters) % 256 == (small.channels - conv.channels) % 64 == 0
+    assert [size % 8 for size in small.output_size] == [size % 8 for size in conv.output_size]
+
+
+def test_adjacent_axes_merge_and_accesses_are_16_bytes():
+    operator = Operator(gt.BroadcastAdd((2, 7, 7, 144), (1, 1, 1, 144)))
+    kernel = operator.render(operator.default())
+    assert "SIZES[] = {144, 98}" in kernel.source
+    traffic = inspect_kernel(kernel, TARGETS["v100"])[0]["traffic"]
+    assert traffic["global_requests"] == 3 * 256 // 32 and traffic["global_sectors"] >= 15 * traffic["global_requests"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("dtype", "layout"), [(d, layout) for d in ("float32", "float16") for layout in ("NCHW", "NHWC")])
+def test_the_main_loop_has_no_bank_conflicts(dtype, layout, seed):
+    operator = Operator(gt.load_tasks("resnet18", dtype=dtype, layout=layout)[3].workload)
+    config = operator.space(TARGETS["a100"]).sample(random.Random(seed))
+    figures = inspect_kernel(operator.render(config), TARGETS["a100"])
+    assert sum(launch["traffic"]["shared_requests"] for launch in figures) > 0
+    assert sum(launch["traffic"]["bank_conflicts"] for launch in figures) == 0, config
+
+
+def test_spaces_hold_the_default_and_the_variants_that_suit():
+    def variants(workload, target="v100"):
+        operator = Operator(workload)
+        space = operator.space(TARGETS[target])
+        assert operator.default() in space and len(space.configs()) < 20_000
+        return {config["variant"] for config in space.configs()}, space.knobs
+
+    assert variants(gt.Dense((4, 1000), (1000, 1000), "float16"))[0] == {"gemv", "wmma"}
+    names, knobs = variants(gt.Dense((512, 512), (512, 512), "float16"), "a100")
+    assert names == {"wmma", "mma"} and max(knobs["stages"]) > 2
+    assert max(variants(gt.Dense((512, 512), (512, 512)))[1]["stages"]) == 2
+    assert "first_layer" in variants(gt.load_tasks("resnet18")[0].workload)[0]
+    assert {"winograd2", "winograd4"} < variants(gt.load_tasks("resnet18")[1].workload)[0]
+    assert variants(gt.load_tasks("mobilenet_v2")[1].workload)[0] == {"depthwise"}
+
+
+def test_the_roofline_counts_only_inputs_that_are_read():
+    strided = Operator(gt.Conv2d((1, 8, 400, 400), (1, 8, 1, 1), stride=4))
+    assert math.isclose(strided.roofline(TARGETS["v100"]), 4 * (9 * 100 * 100 + 8) / 900e9)

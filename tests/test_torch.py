@@ -1,0 +1,132 @@
+import copy
+import warnings
+
+import pytest
+
+import gputune as gt
+from gputune.runner import vendor
+from gputune.store.file import read_records
+from gputune.store.log import RunLog
+from gputune.store.series import all_series
+from gputune.trial import Outcome
+
+torch = pytest.importorskip("torch")
+from torch_models import resnet  # noqa: E402
+
+nn = torch.nn
+pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param
+
+
+def patched_after_tuning(module, x, path):
+    runner = "cuda" if x.is_cuda else "offline"
+    tasks = gt.load_tasks(module, example_inputs=(x,))
+    gt.tune(tasks, path, len(tasks), runner=runner)
+    return gt.load(path, runner, strict=True).patch(module)
+
+
+def assert_same(got, module, *inputs):
+    with torch.no_grad():
+        torch.testing.assert_close(got, copy.deepcopy(module).eval()(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_patched_residual_cnn_matches_and_leaves_the_original_alone(device, layout, tmp_path):
+    memory_format = torch.channels_last if layout == "NHWC" else torch.contiguous_format
+    module, x = (item.to(device, memory_format=memory_format) for item in (resnet((2,), 4, 5), torch.randn(2, 3, 18, 18)))
+    before = copy.deepcopy(module.state_dict())
+    patched = patched_after_tuning(module, x, tmp_path / "r.h5")
+    assert_same(patched(x), module, x)
+    assert [(layer.taken, layer.reason) for layer in patched.layers] == [(True, "exact")] * 9
+    assert {getattr(layer.workload, "layout", layout) for layer in patched.layers} == {layout}
+    assert module.training and all(parameter.requires_grad for parameter in module.parameters())
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_patched_transformer_layer_matches(device, tmp_path):
+    torch.manual_seed(0)
+    module, x = nn.TransformerEncoderLayer(16, 2, 40, activation="gelu", batch_first=True).to(device), torch.randn(2, 5, 16, device=device)
+    patched = patched_after_tuning(module, x, tmp_path / "r.h5")
+    assert_same(patched(x), module, x)
+    dense = [layer for layer in patched.layers if isinstance(layer.workload, gt.Dense)]
+    assert [(layer.workload.weight, layer.reason) for layer in dense] == [(shape, "exact") for shape in ((48, 16), (16, 16), (40, 16), (16, 40))]
+    assert dense[2].workload.activation == "gelu" and dense[3].workload.residual
+
+
+def test_both_routes_give_the_same_workloads(tmp_path):
+    pytest.importorskip("onnx")
+    module, x = nn.Sequential(resnet((2, 1), 4, 12), nn.GELU(), nn.Linear(12, 7), nn.SiLU()).eval(), torch.randn(1, 3, 32, 32)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(module, (x,), tmp_path / "m.onnx", dynamo=False, opset_version=13, do_constant_folding=False)
+    routes = (gt.load_tasks(module, example_inputs=(x,)), gt.load_tasks(tmp_path / "m.onnx"))
+    by_torch, by_onnx = ({task.workload: task.count for task in tasks} for tasks in routes)
+    assert by_torch == by_onnx and sum(by_torch.values()) == 14
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.same, self.line = nn.Conv2d(4, 4, 2, padding="same"), nn.Conv1d(4, 4, 3)
+        self.linear, self.wide = nn.Linear(6, 6), nn.Linear(6, 6).double()
+        self.matrix = nn.Parameter(torch.randn(6, 6))
+
+    def forward(self, x, other):
+        y = nn.functional.relu6(self.same(x))
+        y[:, 0] += 1
+        z = other.transpose(2, 3) + self.linear(y) @ self.matrix
+        return z.transpose(2, 3).view(-1), self.line(y.flatten(2)), self.wide(y.double())
+
+
+@pytest.mark.filterwarnings("ignore:Using padding")
+def test_what_is_left_to_pytorch_is_listed_with_the_reason():
+    module = Awkward()
+    patched = gt.load(None, "offline").patch(module)
+    with pytest.raises(gt.Error, match="example_inputs"):
+        patched.layers  # noqa: B018
+    x, other = torch.randn(2, 1, 4, 6, 6)
+    for inputs in ((x, x), (x, other), (torch.cat([x, other]), other)):
+        assert_same(patched(*inputs), module, *inputs)
+    left = {layer.name: layer.reason for layer in patched.layers if not layer.taken}
+    assert left.keys() == {"line", "wide"} and "conv1d" in left["line"] and "float64" in left["wide"]
+
+
+def test_a_layer_stays_with_the_vendor_where_the_records_show_it_faster(tmp_path):
+    module, x, path = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(3, 8), tmp_path / "r.h5"
+    gt.tune(gt.load_tasks(module, example_inputs=x), path, 2, runner="offline")
+    log = RunLog(path)
+    for series, factor in zip(all_series(read_records(path)), (0.5, 2), strict=True):
+        log.add(series.latest, "vendor", None, Outcome(series.winner.seconds * factor))
+    log.close()
+    patched = gt.load(path, "offline").patch(module, x)
+    assert [layer.taken for layer in patched.layers] == [False, True] and "vendor" in patched.layers[0].reason
+    assert_same(patched(x), module, x)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        gt.Conv2d((2, 5, 5, 4), (3, 2, 2, 6), 2, (1, 0, 2, 1), 1, 2, "NHWC", bias=True, residual=True, activation="relu"),
+        gt.Conv2d((1, 3, 6, 6), (4, 3, 3, 3), padding=1, activation="relu6"),
+        gt.Dense((2, 3, 8), (5, 8), bias=True, activation="relu"),
+        gt.Dense((3, 8), (5, 8), "float16", residual=True, activation="gelu"),
+        gt.BroadcastAdd((3, 1), (4,), activation="silu"),
+    ],
+    ids=lambda workload: workload.name,
+)
+def test_the_vendors_calls_pass_the_check_in_each_layout(workload, standin, monkeypatch):
+    """With PyTorch's CPU kernels in place of cuDNN's, so the fused cuDNN call is refused."""
+    from gputune.runner.gpu import Gpu
+    from gputune.templates.operators import Operator
+
+    for name in ("set_device", "set_stream", "ExternalStream", "is_available"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args: True)
+    monkeypatch.setattr(vendor, "Stopwatch", lambda gpu, calls, capture: [call() for call in calls])
+    watches, _ = vendor._vendor_watches(Gpu(), workload, Operator(workload).cases()[-1], cold=True)
+    labels = [label for label, _ in vendor.implementations(workload, torch) if "cudnn" not in label]
+    assert list(watches) == (["conv2d NCHW", "conv2d NHWC"] if workload.op == "conv2d" else labels)
