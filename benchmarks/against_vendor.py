@@ -12,7 +12,9 @@ from gputune.runner.gpu import Gpu, count_gpus
 
 def rows() -> dict[str, list[gt.Task]]:
     """Those that start with "copy" are set against a copy's bandwidth."""
-    found = {f"dense-{dtype}": [gt.Task(gt.Dense((4096, 4096), (4096, 4096), dtype))] for dtype in ("float32", "float16")}
+    found = {
+        f"dense-{dtype}": [gt.Task(gt.Dense((4096, 4096), (4096, 4096), dtype))] for dtype in ("float32", "float16")
+    }
     found["copy-dense"] = [gt.Task(gt.Dense((m, 8192), (8192, 8192))) for m in (1, 4, 16)]
     found["copy-add"] = [gt.Task(gt.BroadcastAdd((2**16, 1024), (1024,)))]
     for batch in (1, 32):
@@ -50,7 +52,11 @@ def main() -> None:
         if name.startswith("copy"):
             moved = sum(4 * math.prod(shape) for task in tasks for shape in task.workload.shapes.values())
             baseline, label = moved / copy_bandwidth(), "a copy's bandwidth"
-        verdict = f"{baseline / total['tuned']:.2f}× {label}" if baseline and total["tuned"] else {row.note for row in compared}
+        verdict = (
+            f"{baseline / total['tuned']:.2f}× {label}"
+            if baseline and total["tuned"]
+            else {row.note for row in compared}
+        )
         print(f"{name} on {compared[0].device}: {verdict}; seconds: {total}", flush=True)
 
 

@@ -61,7 +61,9 @@ def clblast_work(config: dict[str, Any]) -> Work:
 def judge_ranking(folder: Path) -> None:
     for table in (table for table in load_tables(folder) if table.name.startswith("gemm_")):
         target = GPUS[table.name.removeprefix("gemm_")]
-        pairs = sorted(((estimate(clblast_work(c), target), table.time_of(c)) for c in table.configs), key=lambda pair: pair[0])
+        pairs = sorted(
+            ((estimate(clblast_work(c), target), table.time_of(c)) for c in table.configs), key=lambda pair: pair[0]
+        )
         estimates, times = zip(*pairs, strict=True)
         print(
             f"{table.name}: Spearman {spearmanr(estimates, times).statistic:.2f}, "
@@ -76,7 +78,13 @@ def deepbench_workload(row: dict[str, str]) -> Any:
         return gt.Dense((n["n"], n["k"]), (n["m"], n["k"]), row["dtype"])
     settings = ((n["stride_h"], n["stride_w"]), (n["pad_h"], n["pad_w"]))
     if row["dtype"] == "float16":
-        return gt.Conv2d((n["n"], n["h"], n["w"], n["c"]), (n["r"], n["s"], n["c"], n["k"]), *settings, layout="NHWC", dtype="float16")
+        return gt.Conv2d(
+            (n["n"], n["h"], n["w"], n["c"]),
+            (n["r"], n["s"], n["c"], n["k"]),
+            *settings,
+            layout="NHWC",
+            dtype="float16",
+        )
     return gt.Conv2d((n["n"], n["c"], n["h"], n["w"]), (n["k"], n["c"], n["r"], n["s"]), *settings)
 
 
@@ -93,7 +101,10 @@ def judge_scale(folder: Path) -> None:
                 ratios.append(best / (float(row["time_ms"]) / 1e3))
                 below += best < operator.roofline(v100)
             low, median, high = statistics.quantiles(ratios, n=4)
-            print(f"{path.stem} {dtype}: estimate / published time {median:.2f} (quartiles {low:.2f} to {high:.2f}) over {len(ratios)} rows; {below} below the roofline")
+            print(
+                f"{path.stem} {dtype}: estimate / published time {median:.2f} (quartiles {low:.2f} to {high:.2f}) "
+                f"over {len(ratios)} rows; {below} below the roofline"
+            )
 
 
 if __name__ == "__main__":

@@ -32,7 +32,12 @@ class Imitation:
 def imitated_gpu() -> Any:
     stream = SimpleNamespace(ptr=0, synchronize=lambda: None)
     cuda = SimpleNamespace(runtime=SimpleNamespace(getDevice=lambda: 0), get_current_stream=lambda: stream)
-    return SimpleNamespace(cupy=SimpleNamespace(ndarray=Imitation, cuda=cuda), info=SimpleNamespace(index=0), empty=Imitation, stream=stream)
+    return SimpleNamespace(
+        cupy=SimpleNamespace(ndarray=Imitation, cuda=cuda),
+        info=SimpleNamespace(index=0),
+        empty=Imitation,
+        stream=stream,
+    )
 
 
 def microseconds(call: Callable[[], object]) -> float:

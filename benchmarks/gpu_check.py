@@ -36,16 +36,29 @@ def steps(records: Path, source: str) -> dict[str, tuple[int, list[Any]]]:
         "fault-recovery": (60, [*tests, "tests/test_runners.py", "-k", "each_failure"]),
         "call-overhead": (15, ["benchmarks/call_overhead.py"]),
         "patched-resnet50": (140, ["benchmarks/patched_resnet50.py", *tuned, "--seconds", 35]),
-        "large-dense": (90, ["benchmarks/against_vendor.py", *tuned, "--seconds", 20, "--rows", "dense-float32", "dense-float16"]),
+        "large-dense": (
+            90,
+            ["benchmarks/against_vendor.py", *tuned, "--seconds", 20, "--rows", "dense-float32", "dense-float16"],
+        ),
     }
 
 
 def run(arguments: list[Any], seconds: float) -> tuple[str, str, str]:
     """The verdict, standard output and standard error."""
     paths = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
-    with tempfile.TemporaryFile("w+", errors="replace") as output, tempfile.TemporaryFile("w+", errors="replace") as errors:
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+        tempfile.TemporaryFile("w+", errors="replace") as errors,
+    ):
         command = [sys.executable, "-u", *map(str, arguments)]
-        process = subprocess.Popen(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": paths}, stdout=output, stderr=errors, start_new_session=True)
+        process = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": paths},
+            stdout=output,
+            stderr=errors,
+            start_new_session=True,
+        )
         try:
             verdict = "failed" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
@@ -63,7 +76,9 @@ def run(arguments: list[Any], seconds: float) -> tuple[str, str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--only", nargs="+", choices=steps(Path(), ""), metavar="STEP", help="run just these: %(choices)s")
+    parser.add_argument(
+        "--only", nargs="+", choices=steps(Path(), ""), metavar="STEP", help="run just these: %(choices)s"
+    )
     parser.add_argument("--source", default="resnet18", help="the network to tune and bench")
     arguments = parser.parse_args()
     folder = arguments.out.resolve()
@@ -74,10 +89,16 @@ def main() -> int:
             if arguments.only and name not in arguments.only:
                 continue
             start = time.monotonic()
-            verdict, output, errors = run(command, min(most, deadline - start)) if deadline - start > 5 else ("out of time", "", "")
+            verdict, output, errors = (
+                run(command, min(most, deadline - start)) if deadline - start > 5 else ("out of time", "", "")
+            )
             if verdict == "passed" and "pytest" in command and " passed" not in output:
                 verdict = "skipped"
-            results[name] = {"verdict": verdict, "seconds": round(time.monotonic() - start, 1), "output": output[-4000:]}
+            results[name] = {
+                "verdict": verdict,
+                "seconds": round(time.monotonic() - start, 1),
+                "output": output[-4000:],
+            }
             with contextlib.suppress(ValueError):
                 results[name]["output"] = json.loads(output)
             print(f"===== {name}: {verdict}\n{output}{errors}", file=log, flush=True)

@@ -45,7 +45,10 @@ def main() -> None:
                 published = len(file["records/seconds"][:])
             kept, most_redone = saved, max(most_redone, len(tried.difference(saved)))
     assert published == len(kept) == BUDGET
-    print(f"{killed} kills: nothing saved was lost or tried again, at most {most_redone} trials were redone, and the total is {published}")
+    print(
+        f"{killed} kills: nothing saved was lost or tried again, at most {most_redone} trials were redone, "
+        f"and the total is {published}"
+    )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,8 @@ def main_loops() -> None:
         if (loop := main["main_loop"]) is None:
             raise SystemExit("; ".join(main["notes"]))
         cells = [
-            f"{config['variant']} {config['block_m']}×{config['block_n']}×{config['block_k']}, {main['registers']} registers",
+            f"{config['variant']} {config['block_m']}×{config['block_n']}×{config['block_k']}, "
+            f"{main['registers']} registers",
             f"{loop['mix'][opcode] / loop['length']:.1%} {opcode}",
             sum(launch["spill_bytes"] for launch in launches),
             sum(launch["traffic"]["bank_conflicts"] for launch in launches),
@@ -45,7 +46,10 @@ def build_sample(seed: int) -> tuple[bool, bool, int]:
     options: dict[str, Any] = {"batch": rng.choice((1, 32)), "dtype": rng.choice(("float32", "float16"))}
     network = rng.choice(("resnet50", "mobilenet_v2", "bert_base"))
     options |= {} if network == "bert_base" else {"layout": rng.choice(("NCHW", "NHWC"))}
-    operator, target = Operator(rng.choice(gt.load_tasks(network, **options)).workload), rng.choice(list(TARGETS.values()))
+    operator, target = (
+        Operator(rng.choice(gt.load_tasks(network, **options)).workload),
+        rng.choice(list(TARGETS.values())),
+    )
     configs = operator.space(target).configs() or []
     try:
         usage = nvrtc.build(operator.render(rng.choice(configs)), target).usage

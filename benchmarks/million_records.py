@@ -33,14 +33,27 @@ print(f"{time.perf_counter() - start:.2f} s and {peak:.0f} MiB to import, open a
 def made_up(count: int) -> list[Record]:
     rng, knobs = random.Random(count), loop_knobs("simt")
     operators = [Operator(task.workload) for task in (*gt.load_tasks("resnet50"), *gt.load_tasks("mobilenet_v2"))]
-    tasks = [(to_json(op.identity), json.dumps([op.name]), to_json(op.render(op.default()).to_dict())) for op in operators]
+    tasks = [
+        (to_json(op.identity), json.dumps([op.name]), to_json(op.render(op.default()).to_dict())) for op in operators
+    ]
     records = []
     for index in range(count):
         workload, layers, kernel = tasks[index // 8 % len(tasks)]
         config = {knob: rng.choice(values) for knob, values in knobs.items()} | {"variant": f"v{index % 997}"}
         timing = {"seconds": rng.uniform(1e-5, 1e-3), "spread": rng.uniform(0, 1e-6), "time": time.time()}
         source = kernel if index < 8 * len(tasks) else ""
-        records.append(Record(workload, "made up", "measured", config=config_key(config), layers=layers, kernel=source, run=str(index // 10**4), **timing))
+        records.append(
+            Record(
+                workload,
+                "made up",
+                "measured",
+                config=config_key(config),
+                layers=layers,
+                kernel=source,
+                run=str(index // 10**4),
+                **timing,
+            )
+        )
     return records
 
 
@@ -60,7 +73,10 @@ if __name__ == "__main__":
         large.write_bytes(hdf5.encode(Table.of(made_up(10**6))))
         print(f"{large.stat().st_size / 10**6:.0f} bytes a record", flush=True)
         subprocess.run([sys.executable, "-c", SHOW, large], check=True)
-        print(f"saving a round: {round_cost(Path(scratch, 'new.h5')) * 1e3:.1f} ms in a new file, {round_cost(large) * 1e3:.1f} ms in this one")
+        print(
+            f"saving a round: {round_cost(Path(scratch, 'new.h5')) * 1e3:.1f} ms in a new file, "
+            f"{round_cost(large) * 1e3:.1f} ms in this one"
+        )
         print("with a journal beside it: ", end="", flush=True)
         subprocess.run([sys.executable, "-c", SHOW, large], check=True)
         start = time.perf_counter()

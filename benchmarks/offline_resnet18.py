@@ -12,7 +12,12 @@ import psutil
 
 def peak_memory(command: list[str], folder: str) -> int:
     """Resident bytes of the command and all of its descendants together, sampled."""
-    process, peak = psutil.Popen(command, cwd=folder, env=os.environ | {"GPUTUNE_CACHE": f"{folder}/cache"}, stdout=subprocess.DEVNULL), 0
+    process, peak = (
+        psutil.Popen(
+            command, cwd=folder, env=os.environ | {"GPUTUNE_CACHE": f"{folder}/cache"}, stdout=subprocess.DEVNULL
+        ),
+        0,
+    )
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children(recursive=True))))
@@ -27,4 +32,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
         peaks = [peak_memory([sys.executable, "-m", "gputune", *command.split()], scratch) for command in commands]
-        print(f"{time.perf_counter() - start:.0f} s and {max(peaks) / 2**20:.0f} MiB on {len(os.sched_getaffinity(0))} cores")
+        print(
+            f"{time.perf_counter() - start:.0f} s and {max(peaks) / 2**20:.0f} MiB on {len(os.sched_getaffinity(0))} "
+            "cores"
+        )

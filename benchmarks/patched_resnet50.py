@@ -46,7 +46,11 @@ def main() -> None:
     gt.tune(gt.load_tasks(module, example_inputs=(x,)), arguments.records, time_limit=arguments.seconds, runner="cuda")
     module, x = module.cuda(), x.cuda()
     expected, seconds = module(x), {}
-    modules = {"patched": gt.load(arguments.records, "cuda").patch(module), "eager": module, "compiled": torch.compile(module)}
+    modules = {
+        "patched": gt.load(arguments.records, "cuda").patch(module),
+        "eager": module,
+        "compiled": torch.compile(module),
+    }
     for name, candidate in modules.items():
         seconds[name] = replay_seconds(candidate, x, expected)
         print(f"{name}: {seconds[name] * 1e3:.3f} ms on {torch.cuda.get_device_name()}", flush=True)

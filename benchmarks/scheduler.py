@@ -14,7 +14,12 @@ import gputune as gt
 def excess(folder: Path, scheduler: str, seed: int) -> float:
     tables = load_tables(folder)
     counts = [2 ** ((index + seed) % len(tables)) for index in range(len(tables))]
-    result = gt.tune([table.task(count) for table, count in zip(tables, counts, strict=True)], trials=300, seed=seed, scheduler=scheduler)
+    result = gt.tune(
+        [table.task(count) for table, count in zip(tables, counts, strict=True)],
+        trials=300,
+        seed=seed,
+        scheduler=scheduler,
+    )
     assert result.total_seconds is not None and not result.left_out
     return result.total_seconds / sum(table.best * count for table, count in zip(tables, counts, strict=True)) - 1
 
@@ -27,7 +32,11 @@ def main() -> None:
     means = {}
     with ProcessPoolExecutor() as pool:
         for scheduler in ("gradient", "round-robin"):
-            runs = list(pool.map(excess, itertools.repeat(arguments.tables), itertools.repeat(scheduler), range(arguments.seeds)))
+            runs = list(
+                pool.map(
+                    excess, itertools.repeat(arguments.tables), itertools.repeat(scheduler), range(arguments.seeds)
+                )
+            )
             means[scheduler] = statistics.fmean(runs)
             print(f"{scheduler}: {means[scheduler]:.1%} ± {statistics.stdev(runs) / len(runs) ** 0.5:.1%}")
     print(f"ratio: {means['gradient'] / means['round-robin']:.2f}")

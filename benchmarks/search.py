@@ -16,7 +16,11 @@ from tables import Table, load_tables
 import gputune as gt
 
 BUDGETS = (50, 100, 200)
-COLD, WARM, MISLED = "gputune", "gputune, warm-started from the paired GPU", "gputune, warm-started from a shuffled table"
+COLD, WARM, MISLED = (
+    "gputune",
+    "gputune, warm-started from the paired GPU",
+    "gputune, warm-started from a shuffled table",
+)
 PEERS = {"random": "random", "optuna_tpe": "Optuna TPE", "kt_adaptive_tabu_greywolf": "Kernel Tuner's best strategy"}
 
 
@@ -50,7 +54,11 @@ def peer_scores(folder: Path) -> dict[str, list[float]]:
     if (folder / "peer_scores.csv").exists():
         for row in csv.DictReader((folder / "peer_scores.csv").read_text().splitlines()):
             scores[row["strategy"], int(row["trials"])].append(float(row["mean_fraction_of_optimum"]))
-    return {label: [float(np.mean(scores[key, n])) for n in BUDGETS] for key, label in PEERS.items() if scores[key, BUDGETS[0]]}
+    return {
+        label: [float(np.mean(scores[key, n])) for n in BUDGETS]
+        for key, label in PEERS.items()
+        if scores[key, BUDGETS[0]]
+    }
 
 
 def draw(path: Path, means: dict[str, Any], peers: dict[str, list[float]]) -> None:

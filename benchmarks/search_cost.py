@@ -23,11 +23,16 @@ def cost(task: gt.FunctionTask, trials: int) -> dict[int, float]:
 
 def main() -> None:
     space = gt.Space({f"knob{index}": range(10) for index in range(12)})
-    huge = gt.FunctionTask("10^12 configs", space, lambda c: 20 + sum(math.sin(k * v + k) for k, v in enumerate(c.values(), 1)))
+    huge = gt.FunctionTask(
+        "10^12 configs", space, lambda c: 20 + sum(math.sin(k * v + k) for k, v in enumerate(c.values(), 1))
+    )
     conv, v100 = Operator(gt.Conv2d((1, 256, 14, 14), (256, 256, 3, 3), padding=1)), TARGETS["v100"]
     kernel = gt.FunctionTask("a convolution's space", conv.space(v100), lambda c: conv.estimate(c, v100))
     for task, trials in ((huge, 4000), (kernel, 400)):
-        print(f"{task.name}:", ", ".join(f"{seconds * 1e3:.1f} ms a trial at {n}" for n, seconds in cost(task, trials).items()))
+        print(
+            f"{task.name}:",
+            ", ".join(f"{seconds * 1e3:.1f} ms a trial at {n}" for n, seconds in cost(task, trials).items()),
+        )
 
 
 if __name__ == "__main__":

@@ -36,7 +36,9 @@ def started_pool(size: int) -> LocalPool:
 
 def trials_a_second(devices: int) -> float:
     """From the first trial's end to the last one's, so without starting up."""
-    runner = CudaRunner(Origin("stand-in", "measured", TARGETS["v100"]), started_pool(CORES), started_pool(devices), Policy(10))
+    runner = CudaRunner(
+        Origin("stand-in", "measured", TARGETS["v100"]), started_pool(CORES), started_pool(devices), Policy(10)
+    )
     ends = []
     with (
         mock.patch("gputune.tuner.start_runner", return_value=runner),
@@ -44,14 +46,24 @@ def trials_a_second(devices: int) -> float:
         mock.patch("gputune.runner.nvrtc.build", sleeping_build),
     ):
         tasks = gt.load_tasks("resnet18")[:6]
-        gt.tune(tasks, trials=TRIALS_FOR_EACH * devices, callback=lambda event: event.kind == "trial" and ends.append(time.monotonic()))
+        gt.tune(
+            tasks,
+            trials=TRIALS_FOR_EACH * devices,
+            callback=lambda event: event.kind == "trial" and ends.append(time.monotonic()),
+        )
     return (len(ends) - 1) / (ends[-1] - ends[0])
 
 
 if __name__ == "__main__":
-    print(f"Stand-ins: a measurement sleeps {MEASURE_SECONDS} s, and a compile {COMPILE_SECONDS} s on one of {CORES} workers.")
+    print(
+        f"Stand-ins: a measurement sleeps {MEASURE_SECONDS} s, "
+        f"and a compile {COMPILE_SECONDS} s on one of {CORES} workers."
+    )
     print("| devices | trials a second | a device waits | scaling |\n| --- | --- | --- | --- |")
     rates = {}
     for count in (1, 2, 4, 8):
         rate = rates[count] = trials_a_second(count)
-        print(f"| {count} | {rate:.1f} | {max(0, 1 - rate * MEASURE_SECONDS / count):.0%} | {rate / rates[1]:.1f}× |", flush=True)
+        print(
+            f"| {count} | {rate:.1f} | {max(0, 1 - rate * MEASURE_SECONDS / count):.0%} | {rate / rates[1]:.1f}× |",
+            flush=True,
+        )

@@ -1,4 +1,4 @@
-"""On any GPU: checks the output of V100 winners' sources. It says nothing about their speed or machine code on a V100."""
+"""On any GPU: checks the output of V100 winners' sources. That says nothing of their speed or machine code."""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +37,11 @@ def main() -> None:
     parser.add_argument("--source", help="default: ResNet-18 in float32 and MobileNetV2 in float16")
     source = parser.parse_args().source
     count_gpus()
-    tasks = gt.load_tasks(source) if source else [*gt.load_tasks("resnet18"), *gt.load_tasks("mobilenet_v2", dtype="float16", layout="NHWC")]
+    tasks = (
+        gt.load_tasks(source)
+        if source
+        else [*gt.load_tasks("resnet18"), *gt.load_tasks("mobilenet_v2", dtype="float16", layout="NHWC")]
+    )
     gpu, found, wrong = Gpu(), winners(tasks), 0
     with ThreadPoolExecutor() as threads:
         cubins = list(threads.map(lambda winner: nvrtc.build(winner[2], gpu.info.target).file(winner[2]), found))

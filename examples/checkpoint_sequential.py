@@ -29,7 +29,9 @@ class Meter:
     def keep(self, tensor: Any) -> Saved:
         self._live.add(saved := Saved(tensor.detach()))
         storages = {item.tensor.untyped_storage().data_ptr(): item.tensor.untyped_storage() for item in self._live}
-        self.peak = max(self.peak, sum(storage.nbytes() for at, storage in storages.items() if at not in self._parameters))
+        self.peak = max(
+            self.peak, sum(storage.nbytes() for at, storage in storages.items() if at not in self._parameters)
+        )
         return saved
 
 
@@ -81,7 +83,9 @@ def main() -> None:
 
     same = all(torch.equal(parameter.grad, grad) for parameter, grad in zip(model.parameters(), expected, strict=True))
     print(f"same gradients: {same}")
-    print(f"peak of saved tensors: {plain.peak} bytes without the plan, {planned.peak} with it, {plan.peak_bytes} planned")
+    print(
+        f"peak of saved tensors: {plain.peak} bytes without the plan, {planned.peak} with it, {plan.peak_bytes} planned"
+    )
 
 
 if __name__ == "__main__":

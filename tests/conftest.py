@@ -19,7 +19,9 @@ def pytest_collection_modifyitems(items):
 def compile_cache(tmp_path_factory):
     """Not the user's, unless they name one. Parallel test processes share it."""
     base = tmp_path_factory.getbasetemp()
-    os.environ.setdefault("GPUTUNE_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
+    os.environ.setdefault(
+        "GPUTUNE_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    )
 
 
 @pytest.fixture

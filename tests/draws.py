@@ -14,7 +14,13 @@ VARIANTS = [
 
 
 def draw_workload(rng, op, variant):
-    dtype = "float16" if "mma" in variant else "float32" if variant.startswith(("simt", "wino")) else rng.choice(["float32", "float16"])
+    dtype = (
+        "float16"
+        if "mma" in variant
+        else "float32"
+        if variant.startswith(("simt", "wino"))
+        else rng.choice(["float32", "float16"])
+    )
     activation = rng.choice(ACTIVATIONS)
     epilogue = {"dtype": dtype, "bias": rng.random() < 0.5, "residual": rng.random() < 0.5, "activation": activation}
     if op == "broadcast_add":
@@ -26,7 +32,9 @@ def draw_workload(rng, op, variant):
         depth = rng.choice((*SIZES, 256, 257, 1000))
         return gt.Dense((*rows, depth), (rng.choice(SIZES), depth), **epilogue)
 
-    window, stride, dilation = ([rng.choice(values) for _ in "hw"] for values in ((1, 1, 2, 3, 3, 5), (1, 1, 2, 3), (1, 1, 2)))
+    window, stride, dilation = (
+        [rng.choice(values) for _ in "hw"] for values in ((1, 1, 2, 3, 3, 5), (1, 1, 2, 3), (1, 1, 2))
+    )
     padding = [rng.randrange(4) for _ in range(4)] if rng.random() < 0.7 else [0] * 4
     groups, channels, filters = rng.choice((1, 1, 2, 3)), rng.choice(SIZES[:12]), rng.choice(SIZES[:14])
     if rng.random() < 0.2:
@@ -39,7 +47,10 @@ def draw_workload(rng, op, variant):
         groups, window, stride, dilation = 1, [3, 3], [1, 1], [1, 1]
     size = [max(rng.choice(SIZES[:8]), (window[i] - 1) * dilation[i] + 1 - padding[i] - padding[i + 2]) for i in (0, 1)]
     layout = "NCHW" if "repacked" in variant else rng.choice(["NCHW", "NHWC"])
-    x, w = image_shape(layout, rng.randint(1, 3), groups * channels, size), filter_shape(layout, groups * filters, channels, window)
+    x, w = (
+        image_shape(layout, rng.randint(1, 3), groups * channels, size),
+        filter_shape(layout, groups * filters, channels, window),
+    )
     return gt.Conv2d(x, w, stride, padding, dilation, groups, layout, **epilogue)
 
 

@@ -76,7 +76,10 @@ def random_inputs(workload, seed=0):
     rng = np.random.default_rng(seed)
     scales = {"w": workload.depth**-0.5}
     shapes = {name: shape for name, shape in workload.shapes.items() if name != "y"}
-    return {name: np.asarray(rng.standard_normal(shape) * scales.get(name, 1), workload.dtype) for name, shape in shapes.items()}
+    return {
+        name: np.asarray(rng.standard_normal(shape) * scales.get(name, 1), workload.dtype)
+        for name, shape in shapes.items()
+    }
 
 
 def to_device(runner, array):

@@ -20,21 +20,46 @@ BARRIER = "__syncthreads();  // the tile is whole"
 
 FAULTS = {
     "a missing barrier": (SIMT, BARRIER, "", "wrong"),
-    "a missing barrier before overwriting": ((SIMT[0], {"stages": 1}), "if (STAGES == 1) __syncthreads();", "", "wrong"),
+    "a missing barrier before overwriting": (
+        (SIMT[0], {"stages": 1}),
+        "if (STAGES == 1) __syncthreads();",
+        "",
+        "wrong",
+    ),
     "a missing barrier with WMMA": (WMMA, BARRIER, "", "wrong"),
     "a missing barrier with mma.sync": (MMA, BARRIER, "", "wrong"),
-    "a missing barrier before the epilogue": ((gt.Dense((64, 32), (64, 32), "float16"), {}), "__syncthreads();  // every warp is done", "//", "wrong"),
+    "a missing barrier before the epilogue": (
+        (gt.Dense((64, 32), (64, 32), "float16"), {}),
+        "__syncthreads();  // every warp is done",
+        "//",
+        "wrong",
+    ),
     "a missing warp barrier": (WMMA, "16);\n                __syncwarp();", "16);", "wrong"),
     "a wait for too few copies": (MMA, "wait_copies<STAGES - 2>", "wait_copies<STAGES - 1>", "wrong"),
     "an edge one short": (SIMT, "|| m < M)", "|| m < M - 1)", "unwritten"),
     "an edge one past": (SIMT, "|| m < M)", "|| m <= M)", "fault"),
     "a read past the depth": (SIMT, "tile * BLOCK_K + k < K", "tile * BLOCK_K + k <= K", "fault"),
-    "one dropped term in 4608": (DEEP, "element.exists);\n            }\n    }\n\n    // Registers", "element.exists);\n if (tile == 3 && position(j) == 0) staged[i][j].set(0, 0); }}\n//", "wrong"),
-    "a misaligned vector load": (SIMT, "load<Vector>(data + element.offset,", "load<Vector>(data + element.offset + 1,", "fault"),
+    "one dropped term in 4608": (
+        DEEP,
+        "element.exists);\n            }\n    }\n\n    // Registers",
+        "element.exists);\n if (tile == 3 && position(j) == 0) staged[i][j].set(0, 0); }}\n//",
+        "wrong",
+    ),
+    "a misaligned vector load": (
+        SIMT,
+        "load<Vector>(data + element.offset,",
+        "load<Vector>(data + element.offset + 1,",
+        "fault",
+    ),
     "a misaligned WMMA pointer": (WMMA, "smem_a + TileA::offset(warp_m + 16 * i, k)", "smem_a + 8", "fault"),
-    "a reliance on fragment order": (WMMA, "wmma_store(staging, sums[i][j], 16);", "for (int e = 0; e < 8; ++e) staging[lane_idx * 8 + e] = sums[i][j][e];", "wrong"),
+    "a reliance on fragment order": (
+        WMMA,
+        "wmma_store(staging, sums[i][j], 16);",
+        "for (int e = 0; e < 8; ++e) staging[lane_idx * 8 + e] = sums[i][j][e];",
+        "wrong",
+    ),
     "no output": (SIMT, "store(y + offset, result);", "", "unwritten"),
-}  # fmt: skip
+}
 
 
 def run(workload, changes, old="", new=""):
@@ -58,10 +83,14 @@ def test_a_planted_fault_is_caught(fault):
 
 
 def launch(body, *arrays, threads=32, shared_bytes=0, trace=False, prelude=None):
-    parameters = ", ".join(f"{ {'float32': 'float', 'uint16': 'unsigned short'}[a.dtype.name] }* p{i}" for i, a in enumerate(arrays))
+    parameters = ", ".join(
+        f"{ {'float32': 'float', 'uint16': 'unsigned short'}[a.dtype.name] }* p{i}" for i, a in enumerate(arrays)
+    )
     prelude = expand("hardware.cuh") if prelude is None else prelude
     text = f'{prelude}\nextern "C" __global__ void probe({parameters}) {{ const int t = threadIdx.x;\n{body} }}'
-    return HostModule(text, ["probe"], trace=trace).launch(gt.Launch("probe", (1,), (threads,), (), shared_bytes), arrays)
+    return HostModule(text, ["probe"], trace=trace).launch(
+        gt.Launch("probe", (1,), (threads,), (), shared_bytes), arrays
+    )
 
 
 def cute(shape, stride):
@@ -78,7 +107,9 @@ def test_the_mma_twin_has_the_layouts_of_cute():
     rng = np.random.default_rng(0)
     a, b, c = rng.integers(-9, 9, (16, 16)), rng.integers(-9, 9, (8, 16)), np.ones((32, 4), np.float32)
     fragments = [np.ascontiguousarray(m.ravel("F")[at], np.float16).view(np.uint16) for m, at in ((a, a_at), (b, b_at))]
-    body = "unsigned* b = (unsigned*)p1 + 2 * t; mma_16x8x16(((float(*)[4])p2)[t], ((unsigned(*)[4])p0)[t], b[0], b[1]);"
+    body = (
+        "unsigned* b = (unsigned*)p1 + 2 * t; mma_16x8x16(((float(*)[4])p2)[t], ((unsigned(*)[4])p0)[t], b[0], b[1]);"
+    )
     launch(body, *fragments, c)
     assert np.array_equal(c, (a @ b.T).ravel("F")[c_at] + 1)
 
@@ -110,7 +141,9 @@ def test_half_conversions_round_like_numpy():
     assert np.array_equal(narrowed.view(np.float16), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize(("stride", "conflicts", "sectors"), [(1, 0, 4), (2, 1, 8), (32, 31, 32), (33, 0, 32), (0, 0, 1)])
+@pytest.mark.parametrize(
+    ("stride", "conflicts", "sectors"), [(1, 0, 4), (2, 1, 8), (32, 31, 32), (33, 0, 32), (0, 0, 1)]
+)
 def test_bank_conflicts_and_sectors_are_counted(stride, conflicts, sectors):
     body = f"store(dynamic_shared() + 4 * {stride} * t,\n load<float>(p0 + {stride} * t));"
     traffic = launch(body, HostDevice().empty((2048,), "float32"), shared_bytes=8192, trace=True)
@@ -121,5 +154,11 @@ def test_bank_conflicts_and_sectors_are_counted(stride, conflicts, sectors):
 @pytest.mark.parametrize("declaration", ["__shared__ float s[64];", "extern __shared__ float s[];"])
 def test_users_shared_memory_is_shared_and_starts_poisoned(declaration):
     y = np.zeros(64, np.float32)
-    launch(f"{declaration} if (t) s[t] = t; __syncthreads(); p0[t] = s[63 - t];", y, threads=64, shared_bytes=256, prelude="")
+    launch(
+        f"{declaration} if (t) s[t] = t; __syncthreads(); p0[t] = s[63 - t];",
+        y,
+        threads=64,
+        shared_bytes=256,
+        prelude="",
+    )
     assert np.array_equal(y, [*range(63, 0, -1), np.nan], equal_nan=True)

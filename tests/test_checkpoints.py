@@ -19,7 +19,9 @@ def draw_chain(rng, most):
 
     outputs = [size() for _ in range(rng.randint(1, most))]
     # Small whole times make many ties.
-    return [gt.Stage(rng.randint(0, 3), rng.randint(0, 3), output, output + size(), size(), size()) for output in outputs], size()
+    return [
+        gt.Stage(rng.randint(0, 3), rng.randint(0, 3), output, output + size(), size(), size()) for output in outputs
+    ], size()
 
 
 def simulate(stages, input_bytes, steps):
@@ -77,7 +79,9 @@ def test_short_chains_equal_an_exhaustive_search(solver):
         for budget in range(max(held + 1, least - 2), least + 12):
             best = min((seconds for seconds, peak in everything if peak <= budget), default=None)
             try:
-                found = gt.plan_checkpoints(stages, held, budget, solver, slots=budget - held).seconds  # a slot is a byte
+                found = gt.plan_checkpoints(
+                    stages, held, budget, solver, slots=budget - held
+                ).seconds  # a slot is a byte
             except gt.Error:
                 found = None
             assert found == best
@@ -87,7 +91,9 @@ def test_plans_replay_within_the_budget_and_the_smallest_budget_is_exact():
     rng = random.Random(2)
     for _ in range(60):
         stages, held = draw_chain(rng, 14)
-        stages = [gt.Stage(s.forward, s.backward, *(1009 * size for size in list(vars(s).values())[2:])) for s in stages]
+        stages = [
+            gt.Stage(s.forward, s.backward, *(1009 * size for size in list(vars(s).values())[2:])) for s in stages
+        ]
         held = 1009 * held + 1
         with pytest.raises(gt.Error, match="the smallest that works") as caught:
             gt.plan_checkpoints(stages, input_bytes=held, budget_bytes=0)
@@ -96,14 +102,21 @@ def test_plans_replay_within_the_budget_and_the_smallest_budget_is_exact():
             gt.plan_checkpoints(stages, held, smallest - 1)
         for budget in (smallest, smallest * 1.3, smallest * 30):
             found = gt.plan_checkpoints(stages, held, budget)
-            assert simulate(stages, held, found.steps) == (found.seconds, found.peak_bytes) and found.peak_bytes <= budget
+            assert (
+                simulate(stages, held, found.steps) == (found.seconds, found.peak_bytes) and found.peak_bytes <= budget
+            )
             assert found.trade_off[-1][1] == found.seconds
         assert found.seconds == sum(stage.forward + stage.backward for stage in stages)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"forward": -1}, "forward must"), ({"backward": math.nan}, "backward must"), ({"output_bytes": None}, "output_bytes is missing"), ({"saved_bytes": 1}, "includes the output")],
+    [
+        ({"forward": -1}, "forward must"),
+        ({"backward": math.nan}, "backward must"),
+        ({"output_bytes": None}, "output_bytes is missing"),
+        ({"saved_bytes": 1}, "includes the output"),
+    ],
 )
 def test_bad_values_are_named(changes, message):
     with pytest.raises(gt.Error, match=message):
@@ -124,10 +137,16 @@ def test_the_command(cli, tmp_path):
     chain = ROOT / "examples/chain.csv"
     status, output, _ = cli("plan-checkpoints", chain, "--budget", "14GiB")
     assert status == 0 and "Time against memory" in output and "forward from a checkpoint: stem" in output
-    assert 10 * 2**30 < json.loads(cli("plan-checkpoints", chain, "--budget", "14 GiB", "--json")[1])["peak_bytes"] <= 14 * 2**30
+    assert (
+        10 * 2**30
+        < json.loads(cli("plan-checkpoints", chain, "--budget", "14 GiB", "--json")[1])["peak_bytes"]
+        <= 14 * 2**30
+    )
     assert "smallest that works" in cli("plan-checkpoints", chain, "--budget", "1GB")[2]
     (tmp_path / "c.csv").write_text("Forward;Backward;Output bytes;Saved bytes\n1,5 ms;3 ms;1 MiB;2 MiB\n")
-    assert json.loads(cli("plan-checkpoints", tmp_path / "c.csv", "--budget", "1GB", "--json")[1])["seconds"] == pytest.approx(0.0045)
+    assert json.loads(cli("plan-checkpoints", tmp_path / "c.csv", "--budget", "1GB", "--json")[1])[
+        "seconds"
+    ] == pytest.approx(0.0045)
     for bad in ("-1", "nan", ""):
         (tmp_path / "c.csv").write_text(f"forward,backward,output_bytes,saved_bytes\n1,{bad},1,2\n")
         status, _, errors = cli("plan-checkpoints", tmp_path / "c.csv", "--budget", "1GB")
@@ -137,7 +156,9 @@ def test_the_command(cli, tmp_path):
 def test_stages_from_records(tmp_path):
     dense, add = gt.tune([DENSE, ADD], tmp_path / "r.h5", 2, runner="offline").tasks
     stages = gt.stages_from_records([DENSE, ADD], tmp_path / "r.h5")
-    assert stages == [gt.Stage(task.seconds, 2 * task.seconds, size, size) for task, size in ((dense, 3456), (add, 480))]
+    assert stages == [
+        gt.Stage(task.seconds, 2 * task.seconds, size, size) for task, size in ((dense, 3456), (add, 480))
+    ]
     assert gt.stages_from_records([ADD], tmp_path / "r.h5", backward=[5.0])[0].backward == 5
     with pytest.raises(gt.Error, match="no time for workload 1"):
         gt.stages_from_records([ADD, gt.Dense((1, 1), (1, 1))], tmp_path / "r.h5")
@@ -145,6 +166,9 @@ def test_stages_from_records(tmp_path):
 
 def test_the_pytorch_example_gets_the_same_gradients_from_less_memory():
     pytest.importorskip("torch")
-    output = run_python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", ROOT / "examples/checkpoint_sequential.py")
+    output = run_python(
+        "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')",
+        ROOT / "examples/checkpoint_sequential.py",
+    )
     without, with_plan, planned = map(int, re.findall(r"\d+", output))
     assert "same gradients: True" in output and with_plan <= planned <= without / 3

@@ -18,18 +18,26 @@ HOSTILE = '=1+1<script>alert("x")</script>[bold]\x1b[2J'
 @pytest.fixture
 def net(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "net.csv").write_text("name,op,input,weight,count\nfc,dense,64x128,64x128,2\nsum,broadcast_add,3x5x8,8,1\n")
+    (tmp_path / "net.csv").write_text(
+        "name,op,input,weight,count\nfc,dense,64x128,64x128,2\nsum,broadcast_add,3x5x8,8,1\n"
+    )
     return "net.csv"
 
 
 def test_tune_show_and_export(cli, net):
     status, output, errors = cli("tune", net, "--trials", 4, "--runner", "offline", "--target", "a100")
-    assert status == 0 and "estimates" in output and re.search(r"^fc +dense 64x128 64x128 +2 +2 .* estimated", output, re.M)
+    assert (
+        status == 0
+        and "estimates" in output
+        and re.search(r"^fc +dense 64x128 64x128 +2 +2 .* estimated", output, re.M)
+    )
     assert all(re.match(r"\d{4}-\d\d-\d\dT[\d:+-]+ \S", line) for line in errors.splitlines())
     status, output, errors = cli("tune", net, "--trials", 4, "--runner", "offline", "--target", "a100", "--json")
     tuned = json.loads(output)
     assert (status, tuned["new_trials"], tuned["stop_reason"]) == (0, 0, "budget") and "Nothing to do" in errors
-    shown, listed = (json.loads(cli(*command, "--json")[1])["tasks"] for command in (("show", "records/mine.h5"), ("tasks", net)))
+    shown, listed = (
+        json.loads(cli(*command, "--json")[1])["tasks"] for command in (("show", "records/mine.h5"), ("tasks", net))
+    )
     assert [task | {"vendor_seconds": None} for task in tuned["tasks"]] == shown
     assert [task["workload"] for task in listed] == [task["workload"] for task in shown]
     assert json.loads(cli("export", "records/mine.h5", "-o", "kernels/", "--json")[1])["arch"] == "sm_80"
@@ -57,7 +65,10 @@ def test_errors_have_a_status_and_a_cause(cli, net, tmp_path, arguments, status,
 
 
 def test_tasks_says_what_is_not_tuned(cli):
-    assert "attention products" in cli("tasks", "bert_base", "resnet18", "--sequence", 64, "--layout", "nhwc", "--dtype", "fp16")[1]
+    assert (
+        "attention products"
+        in cli("tasks", "bert_base", "resnet18", "--sequence", 64, "--layout", "nhwc", "--dtype", "fp16")[1]
+    )
 
 
 def test_doctor_says_how_to_mend(cli, monkeypatch):
@@ -73,7 +84,9 @@ def test_inspect(cli, net):
     [task] = json.loads(cli("inspect", net, "--layer", "fc", "--config", '{"block_k": 16}', "--json")[1])["tasks"]
     [launch] = task["launches"]
     assert "BLOCK_K = 16" in task["source"] and task["seconds"] > task["roofline"] and task["evidence"] == "estimated"
-    assert launch["registers"] > 16 and launch["spill_bytes"] == 0 and 0 < launch["occupancy"] <= 1 and launch["waves"] > 0
+    assert (
+        launch["registers"] > 16 and launch["spill_bytes"] == 0 and 0 < launch["occupancy"] <= 1 and launch["waves"] > 0
+    )
     assert launch["traffic"]["bank_conflicts"] == 0 < launch["traffic"]["shared_requests"]
     assert launch["notes"] if launch["main_loop"] is None else launch["main_loop"]["mix"]["FFMA"] == 16 * 4 * 4
     output = cli("inspect", net, "--source")[1]
@@ -81,7 +94,18 @@ def test_inspect(cli, net):
 
 
 def test_the_main_loop_is_found_in_a_listing():
-    code = ["FFMA R0", ".L_x_0:", "LDG.E R1", "FFMA R0", "@!P0 LDG.E R2", "FFMA R0", "FFMA R0", "STS [R3]", "@P0 BRA `(.L_x_0)", "EXIT"]
+    code = [
+        "FFMA R0",
+        ".L_x_0:",
+        "LDG.E R1",
+        "FFMA R0",
+        "@!P0 LDG.E R2",
+        "FFMA R0",
+        "FFMA R0",
+        "STS [R3]",
+        "@P0 BRA `(.L_x_0)",
+        "EXIT",
+    ]
     listing = "\n.text.k:\n" + "\n".join(line if line[0] == "." else f"  /*0010*/  {line} ;" for line in code)
     assert sass.main_loop(listing, "k") == sass.MainLoop({"FFMA": 3, "LDG": 2, "STS": 1, "BRA": 1}, 2.5)
 
@@ -118,16 +142,24 @@ def test_names_stay_text_in_the_page_the_table_and_the_csv(cli, tmp_path):
     assert cli("report", path, "-o", tmp_path / "r.html")[0] == 0
     page = Page(tmp_path / "r.html")
     assert "svg" in page.tags and not page.tags & {"script", "src", "href"}
-    assert all(part in page.text for part in (HOSTILE[:-4], "Dropped tasks", "all 64 trials failed", "exception", "measured"))
+    assert all(
+        part in page.text for part in (HOSTILE[:-4], "Dropped tasks", "all 64 trials failed", "exception", "measured")
+    )
     assert "\x1b" not in cli("show", path)[1]
     rows = list(csv.DictReader(io.StringIO(cli("show", path, "--csv")[1])))
-    assert rows[0]["name"] == "'" + HOSTILE and set(json.loads(rows[0]["config"])) == {"a", "b"} and rows[1]["seconds"] == ""
+    assert (
+        rows[0]["name"] == "'" + HOSTILE
+        and set(json.loads(rows[0]["config"])) == {"a", "b"}
+        and rows[1]["seconds"] == ""
+    )
 
 
 def test_the_report_shows_changes_beyond_noise(cli, tmp_path):
     def tune(path, trials=1, **seconds):
         tasks = [gt.FunctionTask(name, gt.Space(GRID), lambda c, time=time: time) for name, time in seconds.items()]
-        gt.tune(tasks, tmp_path / path, trials * len(tasks), strategy="replay-func", scheduler="round-robin", batch_size=1)
+        gt.tune(
+            tasks, tmp_path / path, trials * len(tasks), strategy="replay-func", scheduler="round-robin", batch_size=1
+        )
 
     def report(*options):
         status = cli("report", tmp_path / "new.h5", "-o", tmp_path / "r.html", *options)[0]

@@ -21,14 +21,28 @@ def pool(tmp_path):
     def start_worker(*options):
         before = set(client.nthreads())
         address = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-        arguments = [scheduler.scheduler_address, *address, "--no-nanny", "--nthreads", "1", "--local-directory", tmp_path]
+        arguments = [
+            scheduler.scheduler_address,
+            *address,
+            "--no-nanny",
+            "--nthreads",
+            "1",
+            "--local-directory",
+            tmp_path,
+        ]
         with (tmp_path / "workers.log").open("a") as log:
-            processes.append(python("from distributed.cli.dask_worker import main; main()", *arguments, *options, stdout=log, stderr=log))
+            processes.append(
+                python(
+                    "from distributed.cli.dask_worker import main; main()", *arguments, *options, stdout=log, stderr=log
+                )
+            )
         wait_for(lambda: set(client.nthreads()) - before)
         return processes[-1]
 
     with contextlib.ExitStack() as cleanup:
-        local = distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"})
+        local = distributed.LocalCluster(
+            n_workers=0, host="127.0.0.1", dashboard_address=None, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}
+        )
         scheduler = cleanup.enter_context(local)
         client = cleanup.enter_context(distributed.Client(scheduler, set_as_default=False))
         yield client, start_worker
@@ -47,7 +61,9 @@ def test_workers_may_die_and_join_in_mid_run(pool, tmp_path):
             first.kill()
 
     path = tmp_path / "r.h5"
-    result = gt.tune([ADD, DENSE], path, 20, runner="offline", cluster=client.scheduler.address, callback=replace_worker)
+    result = gt.tune(
+        [ADD, DENSE], path, 20, runner="offline", cluster=client.scheduler.address, callback=replace_worker
+    )
     assert result.new_trials == 20 == len(set(zip(column(path, "workload"), column(path, "config"), strict=True)))
     assert column(path, "failure") == [""] * 20 and all(task.check for task in result.tasks)
 
@@ -72,13 +88,17 @@ def test_measurements_go_to_workers_with_a_matching_gpu(standin, pool, monkeypat
 
     result = gt.tune(ADD, tmp_path / "r.h5", 8, cluster=client, target="v100", callback=replace_worker)
     assert (result.new_trials, result.tasks[0].evidence) == (8, "measured")
-    assert set(column(tmp_path / "r.h5", "device")) == {"Tesla V100-SXM2-32GB"} and set(column(tmp_path / "r.h5", "failure")) == {""}
+    assert set(column(tmp_path / "r.h5", "device")) == {"Tesla V100-SXM2-32GB"} and set(
+        column(tmp_path / "r.h5", "failure")
+    ) == {""}
 
 
 def test_a_higher_priority_overtakes_and_equal_ones_keep_their_order(pool, tmp_path):
     client, start_worker = pool
     start_worker()
-    nightly, interactive = (cluster.ClusterPool(cluster.Members(client, None, "worker"), priority) for priority in (0, 1))
+    nightly, interactive = (
+        cluster.ClusterPool(cluster.Members(client, None, "worker"), priority) for priority in (0, 1)
+    )
 
     def job(name, folder=tmp_path):
         with (folder / "order").open("a") as file:

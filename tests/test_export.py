@@ -145,7 +145,12 @@ def test_the_four_outcomes_of_a_lookup(records):
     lib, elsewhere = gt.load(records, "offline"), gt.load(records, "offline", "a100")
     similar, unlike = replace(DENSE, input=(25, 40)), replace(DENSE, dtype="float16")
     matches = [lib.lookup(DENSE), lib.lookup(similar), elsewhere.lookup(DENSE), lib.lookup(unlike)]
-    assert [(m.found, m.evidence) for m in matches] == [("exact", "estimated"), ("nearest", None), ("other_device", None), ("default", "default")]
+    assert [(m.found, m.evidence) for m in matches] == [
+        ("exact", "estimated"),
+        ("nearest", None),
+        ("other_device", None),
+        ("default", "default"),
+    ]
     assert matches[0].config == matches[1].config == matches[2].config
     inputs = random_inputs(similar)
     with pytest.warns(gt.UntunedWarning, match="config of fc on v100"):
@@ -156,7 +161,10 @@ def test_the_four_outcomes_of_a_lookup(records):
 
 
 def test_records_of_two_devices_and_a_service_that_loads_both(standin, records, tmp_path, cli, monkeypatch):
-    path, gpus = shutil.copy(records, tmp_path), {"v100": ["Tesla V100-SXM2-32GB", 70], "h100": ["NVIDIA H100 PCIe", 90]}
+    path, gpus = (
+        shutil.copy(records, tmp_path),
+        {"v100": ["Tesla V100-SXM2-32GB", 70], "h100": ["NVIDIA H100 PCIe", 90]},
+    )
     for described in gpus.values():
         standin(gpus=[described])
         gt.tune(ADD, path, 2, runner="cuda")
@@ -165,7 +173,11 @@ def test_records_of_two_devices_and_a_service_that_loads_both(standin, records, 
     assert cli("export", path, "-o", tmp_path / "v100", "--target", "V100")[0] == 0
     assert cli("export", path, "-o", tmp_path / "h100", "--device", "NVIDIA H100 PCIe", "--measured-only")[0] == 0
     # The stand-in's times are far above any estimate, and still outrank them.
-    assert [kernel["evidence"] for kernel in manifest(tmp_path / "v100")["kernels"]] == ["measured", "estimated", "estimated"]
+    assert [kernel["evidence"] for kernel in manifest(tmp_path / "v100")["kernels"]] == [
+        "measured",
+        "estimated",
+        "estimated",
+    ]
 
     folders = [tmp_path / name for name in gpus]
     standin(exports=list(map(str, folders)))
@@ -176,7 +188,9 @@ def test_records_of_two_devices_and_a_service_that_loads_both(standin, records, 
         gpu.describe_gpu.cache_clear()
         lib = gt.load(folders, "cuda", compile=False, strict=True)
         assert lib.lookup(ADD).origin.endswith(described[0])
-        assert_close(lib.broadcast_add(*(to_device("cuda", array) for array in inputs.values())), reference(ADD, inputs))
+        assert_close(
+            lib.broadcast_add(*(to_device("cuda", array) for array in inputs.values())), reference(ADD, inputs)
+        )
     with pytest.raises(gt.Error, match="compile=False"):
         lib.prepare([DENSE])
 
@@ -212,7 +226,19 @@ def build_example(folder, build, *options):
 
 @pytest.mark.parametrize("compiler", [["gcc", "-std=c99"], ["g++", "-std=c++17", "-x", "c++"]], ids=["C99", "C++17"])
 def test_the_launcher_compiles_without_warnings(folder, tmp_path, compiler):
-    options = ["-O2", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror", "-isystem", cuda_include(), "-c", "-o", tmp_path / "o"]
+    options = [
+        "-O2",
+        "-Wall",
+        "-Wextra",
+        "-Wpedantic",
+        "-Wshadow",
+        "-Werror",
+        "-isystem",
+        cuda_include(),
+        "-c",
+        "-o",
+        tmp_path / "o",
+    ]
     for file in ["gputune.c", "example.cpp"][: 1 + (compiler[0] == "g++")]:
         done = subprocess.run([*compiler, *options, folder / file], capture_output=True, text=True, check=False)
         assert (done.returncode, done.stderr) == (0, "")
@@ -222,7 +248,9 @@ def test_the_launcher_compiles_without_warnings(folder, tmp_path, compiler):
 def test_the_launcher_makes_the_manifests_launches(records, tmp_path):
     folder, driver = tmp_path / "kernels", tmp_path / "libmock.so"
     gt.export(records, folder, prefix="acme")
-    subprocess.run(["gcc", "-shared", "-fPIC", f"-I{cuda_include()}", ROOT / "tests/data/mock_driver.c", "-o", driver], check=True)
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", f"-I{cuda_include()}", ROOT / "tests/data/mock_driver.c", "-o", driver], check=True
+    )
     example = build_example(folder, tmp_path / "build", f"-DCUDA_DRIVER_LIBRARY={driver}")
     for kernel in manifest(folder)["kernels"]:
         for name, array in random_inputs(workload_from_dict(kernel["workload"])).items():
@@ -232,16 +260,35 @@ def test_the_launcher_makes_the_manifests_launches(records, tmp_path):
         lines = subprocess.run(command, env=counts, capture_output=True, text=True, check=True).stdout.splitlines()
         names = [buffer["name"] for buffer in kernel["buffers"]]
         expected = [
-            " ".join(map(str, ["launch", at["entry"], *at["grid"], *at["block"], at["shared_bytes"], 77, *map(names.index, at["args"])]))
+            " ".join(
+                map(
+                    str,
+                    [
+                        "launch",
+                        at["entry"],
+                        *at["grid"],
+                        *at["block"],
+                        at["shared_bytes"],
+                        77,
+                        *map(names.index, at["args"]),
+                    ],
+                )
+            )
             for at in kernel["launches"]
         ]
         assert [line for line in lines if line.startswith("launch")] == expected
-        assert [line for line in lines if line.startswith("alloc")] == [f"alloc {gt.Buffer(**b).nbytes}" for b in kernel["buffers"]]
-        assert all(f"limit {at['entry']} {at['shared_bytes']}" in lines for at in kernel["launches"] if at["shared_bytes"])
+        assert [line for line in lines if line.startswith("alloc")] == [
+            f"alloc {gt.Buffer(**b).nbytes}" for b in kernel["buffers"]
+        ]
+        assert all(
+            f"limit {at['entry']} {at['shared_bytes']}" in lines for at in kernel["launches"] if at["shared_bytes"]
+        )
         assert lines.count("load") == lines.count("unload") == 3
     (folder / kernel["cubin"]).write_bytes((folder / kernel["cubin"]).read_bytes()[:-1] + b"?")
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert "CUresult 200" in done.stderr and done.stdout.split().count("unload") == done.stdout.split().count("load") == 2
+    assert (
+        "CUresult 200" in done.stderr and done.stdout.split().count("unload") == done.stdout.split().count("load") == 2
+    )
 
 
 @pytest.mark.gpu
@@ -253,5 +300,7 @@ def test_the_launcher_runs_on_the_gpu(tmp_path, monkeypatch):
     inputs = random_inputs(CONV)
     for name, array in inputs.items():
         array.tofile(tmp_path / f"{name}.bin")
-    subprocess.run([build_example(tmp_path / "kernels", tmp_path / "build"), tmp_path / "kernels", "conv", tmp_path], check=True)
+    subprocess.run(
+        [build_example(tmp_path / "kernels", tmp_path / "build"), tmp_path / "kernels", "conv", tmp_path], check=True
+    )
     assert_close(np.fromfile(tmp_path / "y.bin", "float32").reshape(CONV.output), reference(CONV, inputs))

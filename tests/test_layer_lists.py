@@ -28,8 +28,14 @@ SAVED = {
     "another order": "\n".join(",".join(row[::-1]) for row in ROWS),
     "spaces": CLEAN.replace(",", " , ").replace("1x1280", "1 x 1280"),
     "blank rows and a title": '"Layers, op by op"\n,,\n' + CLEAN.replace("\n", "\n\n,,,\n"),
-    "notes": "\n".join(",".join([*row, note]) for row, note in zip(ROWS, ["notes", '"a, b\nc"', "=1", "", "x"], strict=True)),
-    "other spellings": CLEAN.replace("true", "1").replace(",4,", ",4.0,").replace("float16", "half", 1).replace("float16", "fp16"),
+    "notes": "\n".join(
+        ",".join([*row, note]) for row, note in zip(ROWS, ["notes", '"a, b\nc"', "=1", "", "x"], strict=True)
+    ),
+    "other spellings": CLEAN.replace("true", "1")
+    .replace(",4,", ",4.0,")
+    .replace("float16", "half", 1)
+    .replace("float16", "fp16"),
+    "a total": CLEAN + "Total,,,8\n",
     "quoted tuples": CLEAN.replace("1x64x56x56", '"(1, 64, 56, 56)"'),
     "bare tuples": CLEAN.replace("1x64x56x56", "(1, 64, 56, 56)").replace("0x0x1x1", "[0,0,1,1]"),
     "a layer in two rows": CLEAN.replace(",4,", ",3,") + CLEAN.splitlines()[1].replace(",4,", ",1,"),
@@ -84,7 +90,12 @@ def test_limits(tmp_path):
 # Multiply-adds as torchvision publishes them, and BERT's 12 layers of 12 · 768² weights for each of 128 tokens.
 @pytest.mark.parametrize(
     ("name", "layers", "multiply_adds"),
-    [("resnet18", 21, 1.814e9), ("resnet50", 54, 4.089e9), ("mobilenet_v2", 53, 0.301e9), ("bert_base", 75, 144 * 768**2 * 128)],
+    [
+        ("resnet18", 21, 1.814e9),
+        ("resnet50", 54, 4.089e9),
+        ("mobilenet_v2", 53, 0.301e9),
+        ("bert_base", 75, 144 * 768**2 * 128),
+    ],
 )
 def test_built_in_networks_have_their_known_sizes(name, layers, multiply_adds):
     tasks = gt.load_tasks(name)
@@ -96,6 +107,10 @@ def test_options_reach_the_layers_or_are_refused():
     first = gt.load_tasks("resnet50", batch=32, dtype="float16", layout="NHWC")[0].workload
     assert (first.input, first.weight, first.dtype) == ((32, 224, 224, 3), (7, 7, 3, 64), "float16")
     assert gt.load_tasks("bert_base", sequence=384)[1].workload.input == (1, 384, 768)
-    for source, options in (("resnet18", {"sequence": 8}), (ROOT / "examples/layers.csv", {"batch": 2}), ("resnet19", {})):
+    for source, options in (
+        ("resnet18", {"sequence": 8}),
+        (ROOT / "examples/layers.csv", {"batch": 2}),
+        ("resnet19", {}),
+    ):
         with pytest.raises(gt.Error, match=next(iter(options), "not a built-in")):
             gt.load_tasks(source, **options)

@@ -38,11 +38,17 @@ def test_untuned_layers_are_right_and_warn_once(runner):
 
 
 def test_shapes_that_cannot_broadcast_are_an_error_unless_truncation_is_chosen(runner):
-    lib, a, b = gt.load(None, runner), np.random.default_rng(0).random((1, 7, 7, 144), "f"), np.ones((1, 1, 1, 128), "f")
+    lib, a, b = (
+        gt.load(None, runner),
+        np.random.default_rng(0).random((1, 7, 7, 144), "f"),
+        np.ones((1, 1, 1, 128), "f"),
+    )
     with pytest.raises(ValueError, match=r"\[1, 7, 7, 144\].*\[1, 1, 1, 128\].*axis 3"):
         lib.broadcast_add(to_device(runner, a), to_device(runner, b))
     with pytest.warns(UserWarning, match="144 and 128"):
-        assert_close(lib.broadcast_add(to_device(runner, a), to_device(runner, b), on_mismatch="truncate"), a[..., :128] + b)
+        assert_close(
+            lib.broadcast_add(to_device(runner, a), to_device(runner, b), on_mismatch="truncate"), a[..., :128] + b
+        )
 
 
 def test_strided_misaligned_and_aliased_arrays_give_the_right_answer(runner):
@@ -118,7 +124,10 @@ def test_threads_share_a_library(runner):
 
 def test_calls_use_the_callers_stream_and_can_be_captured(cuda):
     cupy, (inputs, expected) = gpu.import_cupy(), prepared(DEEP, "cuda")
-    kernel, x, y = gt.load(None, "cuda").bind(DEEP, w=inputs["w"]), *(to_device("cuda", np.zeros(s, "f")) for s in ((8, 1024), (8, 8)))
+    kernel, x, y = (
+        gt.load(None, "cuda").bind(DEEP, w=inputs["w"]),
+        *(to_device("cuda", np.zeros(s, "f")) for s in ((8, 1024), (8, 8))),
+    )
     cupy.cuda.get_current_stream().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()

@@ -33,8 +33,14 @@ def cnn(tmp_path):
     x = net.Relu(net.norm(net.Conv("x", net.random(8, 3, 3, 3), auto_pad="SAME_LOWER", strides=[2, 2]), 8))
     y = net.Conv(x, net.random(8, 1, 2, 3), net.random(8), group=8, pads=[0, 1, 2, 1], dilations=[2, 1])
     y = net.Clip(net.Add(net.Mul(y, net.random(8, 1, 1)), net.random(1, 8, 1, 1)), 0.0, 6.0)
-    x = net.Relu(net.Sum(net.Conv(x, net.random(6, 8, 1, 1)), net.norm(net.Conv(net.Identity(y), net.random(6, 8, 1, 1)), 6)))
-    x = net.Concat(net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1), net.AveragePool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), axis=1)
+    x = net.Relu(
+        net.Sum(net.Conv(x, net.random(6, 8, 1, 1)), net.norm(net.Conv(net.Identity(y), net.random(6, 8, 1, 1)), 6))
+    )
+    x = net.Concat(
+        net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1),
+        net.AveragePool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+        axis=1,
+    )
     shape = net.Concat(net.Slice(net.Shape(x), [0], [1]), [-1], axis=0)
     x = net.Gemm(net.Reshape(net.LRN(x, size=3), shape), net.random(192, 10), net.random(10), alpha=0.5, beta=2.0)
     return net.save(tmp_path / "cnn.onnx", net.Softmax(x), x)
@@ -77,7 +83,12 @@ def test_attention_and_spelt_out_activations(runner, tmp_path):
     x = net.MatMul(net.LayerNormalization(net.Add(x, "x"), net.random(8), net.random(8)), net.random(8, 6))
     x = net.MatMul(net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, 2**0.5)), 1.0)), 0.5), net.random(6, 4))
     path = net.save(tmp_path / "m.onnx", net.Mul(net.Sigmoid(x), x))
-    assert [(t.workload.op, t.workload.activation) for t in gt.load_tasks(path)] == [("dense", None), ("broadcast_add", None), ("dense", "gelu"), ("dense", "silu")]
+    assert [(t.workload.op, t.workload.activation) for t in gt.load_tasks(path)] == [
+        ("dense", None),
+        ("broadcast_add", None),
+        ("dense", "gelu"),
+        ("dense", "silu"),
+    ]
     assert_matches(gt.load(None, runner), path, x=(2, 5, 8))
 
 
@@ -86,7 +97,10 @@ def test_a_value_with_another_reader_is_not_fused_away(tmp_path):
     first = net.MatMul("x", net.random(4, 4))
     second = net.MatMul(net.Relu(first), net.random(4, 4))
     path = net.save(tmp_path / "m.onnx", net.Relu(net.Add(second, second)), first)
-    assert counted(gt.load_tasks(path)) == {gt.Dense((4, 4), (4, 4)): 2, gt.BroadcastAdd((4, 4), (4, 4), activation="relu"): 1}
+    assert counted(gt.load_tasks(path)) == {
+        gt.Dense((4, 4), (4, 4)): 2,
+        gt.BroadcastAdd((4, 4), (4, 4), activation="relu"): 1,
+    }
     assert_matches(gt.load(None, "offline"), path, x=(4, 4))
 
 
@@ -113,7 +127,9 @@ def run_case(case, path):
     model, (inputs, expected) = onnx.ModelProto.FromString(case.model.SerializeToString()), case.data_sets[0]
     feeds = dict(zip((value.name for value in model.graph.input), inputs, strict=True))
     if model.graph.node[0].op_type in array_ops.SETTINGS:
-        model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(feeds.pop(name)), name) for name in list(feeds)[1:])
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(np.asarray(feeds.pop(name)), name) for name in list(feeds)[1:]
+        )
     if model.graph.node[0].op_type == "LayerNormalization":  # its other outputs are for training
         del model.graph.output[1:]
         expected = expected[:1]
@@ -125,7 +141,9 @@ def run_case(case, path):
         return str(error)
     for got, wanted in zip(outputs, expected, strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), case.name
-        np.testing.assert_allclose(got, wanted, rtol=2e-3 if got.dtype == np.float16 else 1e-3, atol=1e-5, err_msg=case.name)
+        np.testing.assert_allclose(
+            got, wanted, rtol=2e-3 if got.dtype == np.float16 else 1e-3, atol=1e-5, err_msg=case.name
+        )
     return None
 
 
@@ -135,7 +153,11 @@ def cases_of(op):
         case
         for case in node_cases()
         if case.model.graph.node[0].op_type == op
-        and all(isinstance(array, plain) and array.dtype.kind in "fiub" and array.dtype.isbuiltin == 1 for part in case.data_sets[0] for array in part)
+        and all(
+            isinstance(array, plain) and array.dtype.kind in "fiub" and array.dtype.isbuiltin == 1
+            for part in case.data_sets[0]
+            for array in part
+        )
     ]
 
 
@@ -190,7 +212,9 @@ def test_external_data_stays_inside_the_models_folder(cnn, tmp_path):
     (path.parent / "link.bin").symlink_to(outside)
     for location in ("../weights.bin", str(outside), "link.bin"):
         model = onnx.load(path, load_external_data=False)
-        for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data if entry.key == "location"):
+        for entry in (
+            entry for tensor in model.graph.initializer for entry in tensor.external_data if entry.key == "location"
+        ):
             entry.value = location
         path.write_bytes(model.SerializeToString())
         with pytest.raises(gt.Error, match="outside the model's folder"):

@@ -137,7 +137,11 @@ def test_a_bad_file_is_named_and_left_as_it_was(tmp_path, spoil, message):
     tune(path), tune(tmp_path / "good.h5")
     spoil(path)
     before = path.read_bytes()
-    for use in (lambda: tune(path, 20), lambda: gt.merge([tmp_path / "good.h5"], path), lambda: gt.load(path, "offline")):
+    for use in (
+        lambda: tune(path, 20),
+        lambda: gt.merge([tmp_path / "good.h5"], path),
+        lambda: gt.load(path, "offline"),
+    ):
         with pytest.raises(gt.Error, match=message):
             use()
     assert path.read_bytes() == before
@@ -219,7 +223,17 @@ def test_a_stopped_run_saves_prints_and_leaves_no_process(tmp_path, how):
     path = tmp_path / "r.h5"
     (tmp_path / "net.csv").write_text("op,input,weight\ndense,96x256,96x256\n")
     limit = "4s" if how == "time" else "1h"
-    run = python("import gputune.__main__", "tune", tmp_path / "net.csv", "--records", path, "--time", limit, "--runner", "offline")
+    run = python(
+        "import gputune.__main__",
+        "tune",
+        tmp_path / "net.csv",
+        "--records",
+        path,
+        "--time",
+        limit,
+        "--runner",
+        "offline",
+    )
     workers = wait_for(lambda: children(run.pid))
     if how != "time":
         wait_for(lambda: len(read_records(path)))

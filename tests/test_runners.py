@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from support import ADD, DENSE, Scale, column, run_python
 import gputune as gt
 from gputune.cache import trim_cache
 from gputune.runner import gpu, jobs, nvml, nvrtc, timing
+from gputune.runner.base import Origin
 from gputune.runner.check import check_kernel
 from gputune.runner.pool import LocalPool, Slot
 from gputune.runner.requests import RequestQueue
@@ -22,13 +24,14 @@ from gputune.target import TARGETS
 from gputune.templates.operators import Operator
 from gputune.trial import Outcome, TrialError
 from gputune.tuner.state import TaskState
-from gputune.runner.base import Origin
 
 V100, H100 = ["Tesla V100-SXM2-32GB", 70], ["NVIDIA H100 80GB HBM3", 90]
 
 
 def test_tuning_starts_from_the_default_and_names_a_checked_winner(runner, tmp_path):
-    result = gt.tune([gt.Task(DENSE, 2, "first"), ADD, gt.Task(DENSE, name="second")], tmp_path / "r.h5", 10, runner=runner)
+    result = gt.tune(
+        [gt.Task(DENSE, 2, "first"), ADD, gt.Task(DENSE, name="second")], tmp_path / "r.h5", 10, runner=runner
+    )
     first, add, second = result.tasks
     assert result.new_trials == 10 and (first.name, second.name, first.config) == ("first", "second", second.config)
     for task in (first, add):
@@ -44,7 +47,9 @@ def test_each_failure_is_typed_and_the_run_goes_on(runner, tmp_path):
     broken, mixed = gt.tune(tasks, tmp_path / "r.h5", 20, runner=runner, timeout=1).tasks
     assert "all 6 trials failed" in broken.dropped and mixed.config == {"body": "right"}
     rows = zip(*(column(tmp_path / "r.h5", name) for name in ("config", "failure")), strict=True)
-    assert {json.loads(config)["body"]: failure for config, failure in rows if failure} == {name: name for name in failures}
+    assert {json.loads(config)["body"]: failure for config, failure in rows if failure} == {
+        name: name for name in failures
+    }
 
 
 def test_an_unchecked_estimate_never_wins_even_in_a_tie():
@@ -89,7 +94,10 @@ def test_like_gpus_share_the_work_and_unlike_ones_stay_apart(standin, tmp_path, 
     gt.tune(ADD, path, 12, runner="cuda")
     assert "GPUs differ" in caplog.text and {uuid[:6] for uuid in column(path, "gpu_uuid")} == {"GPU-01", "GPU-03"}
     assert gt.tune(ADD, path, 2, runner="cuda", devices=[1]).new_trials == 2
-    assert set(zip(column(path, "device"), column(path, "target"), strict=True)) == {(V100[0], "v100"), (H100[0], "h100")}
+    assert set(zip(column(path, "device"), column(path, "target"), strict=True)) == {
+        (V100[0], "v100"),
+        (H100[0], "h100"),
+    }
     with pytest.raises(gt.Error, match="one model"):
         gt.tune(ADD, runner="cuda", devices=[0, 1])
     with pytest.raises(gt.Error, match="no a100 GPU"):
@@ -115,7 +123,11 @@ def test_a_run_starts_by_timing_the_winners_again(standin, tmp_path, caplog, cli
     before = gt.tune(ADD, path, 8, runner="cuda").tasks[0]
     standin(slowdown=2)
     after = gt.tune(ADD, path, 8, runner="cuda")
-    assert after.new_trials == 0 and after.tasks[0].seconds == pytest.approx(2 * before.seconds) and "now takes" in caplog.text
+    assert (
+        after.new_trials == 0
+        and after.tasks[0].seconds == pytest.approx(2 * before.seconds)
+        and "now takes" in caplog.text
+    )
     assert cli("report", path, "-o", tmp_path / "r.html", "--fail-on-regression", 50)[0] == 3
 
 
@@ -128,15 +140,26 @@ def test_warm_and_cold_timings_do_not_mix_and_repacking_is_timed_apart(standin, 
             pass
 
     conv, path = gt.Conv2d((1, 8, 6, 6), (8, 8, 3, 3)), tmp_path / "r.h5"
-    assert [gt.tune(conv, path, 2, runner="cuda", cache=cache, strategy=Repacked()).new_trials for cache in ("cold", "warm")] == [2, 2]
+    assert [
+        gt.tune(conv, path, 2, runner="cuda", cache=cache, strategy=Repacked()).new_trials for cache in ("cold", "warm")
+    ] == [2, 2]
     assert set(column(path, "cache")) == {"cold", "warm"}
-    assert [seconds > 0 for seconds in column(path, "repack_seconds")] == ["repacked" in c for c in column(path, "config")]
+    assert [seconds > 0 for seconds in column(path, "repack_seconds")] == [
+        "repacked" in c for c in column(path, "config")
+    ]
 
 
 @pytest.mark.parametrize("way", ["path", "code"])
 def test_both_ways_of_loading_a_module(cuda, way):
     device, operator = gpu.Gpu(), Operator(gt.Dense((128, 64), (128, 64)))
-    config = operator.default() | {"block_m": 256, "block_n": 64, "warp_m": 64, "thread_m": 8, "thread_n": 8, "block_k": 32}
+    config = operator.default() | {
+        "block_m": 256,
+        "block_n": 64,
+        "warp_m": 64,
+        "thread_m": 8,
+        "thread_n": 8,
+        "block_k": 32,
+    }
     kernel, case = operator.render(config), operator.cases()[0]
     if kernel.launches[0].shared_bytes > device.info.target.shared_per_block:
         kernel = operator.render(config | {"stages": 1})
@@ -149,7 +172,9 @@ def test_buffers_rotate_past_l2(standin):
     array = device.cupy.full((100,), 7, "float32")
     sets = timing.rotation(device, {"x": array}, cold=True)
     assert (len(sets) - 1) * array.nbytes >= 2 * device.info.target.l2_bytes
-    assert len({each["x"].data.ptr for each in sets}) == len(sets) and all((each["x"].get() == 7).all() for each in sets)
+    assert len({each["x"].data.ptr for each in sets}) == len(sets) and all(
+        (each["x"].get() == 7).all() for each in sets
+    )
     assert len(timing.rotation(device, {"x": array}, cold=False)) == 1
 
 
@@ -157,7 +182,9 @@ def test_samples_are_interleaved_and_a_hopeless_candidate_stops_early():
     order = []
 
     def watch(seconds):
-        return SimpleNamespace(warm_up=lambda seconds: None, sample=lambda: order.append(seconds) or seconds + len(order) / 100)
+        return SimpleNamespace(
+            warm_up=lambda seconds: None, sample=lambda: order.append(seconds) or seconds + len(order) / 100
+        )
 
     fast, slow = timing.time_together([watch(1), watch(2)], 0, samples=3)
     assert order == [1, 2] * 3 and (fast.seconds, slow.seconds, fast.spread) == pytest.approx((1.03, 2.04, 0.02))
@@ -188,7 +215,12 @@ def test_cupy_has_every_name_that_the_stand_in_offers(standin):
     cuda = importlib.import_module("cupy.cuda")
     own = ("contextlib", "threading", "SimpleNamespace", "cupy", "run", "ptr")  # CuPy sets ptr on each instance
     names = [name for name in vars(cuda) if name[0] != "_" and name not in own]
-    names += [f"{name}.{part}" for name in names for part in getattr(getattr(cuda, name), "__dict__", ()) if part[0] != "_" and part not in own]
+    names += [
+        f"{name}.{part}"
+        for name in names
+        for part in getattr(getattr(cuda, name), "__dict__", ())
+        if part[0] != "_" and part not in own
+    ]
     names += [f"runtime.cudaDevAttr{name}" for name in cuda.Device(0).attributes] + ["ExternalStream"]
     sys.path.remove(str(next(folder for folder in sys.path if folder.endswith("standin"))))
     code = "import sys, operator, cupy; print(cupy.__version__, len(operator.attrgetter(*sys.argv[1:])(cupy.cuda)))"
@@ -222,10 +254,26 @@ def test_queued_time_is_free_and_a_killed_worker_is_replaced():
 
     pool = LocalPool([Slot("only")])
     try:
-        slow, queued, hung, after = (pool.submit(job, *arguments) for arguments in ((60, 1.5), (1, 0), (0.1, 60), (60, 0)))
+        slow, queued, hung, after = (
+            pool.submit(job, *arguments) for arguments in ((60, 1.5), (1, 0), (0.1, 60), (60, 0))
+        )
         assert slow.result() == queued.result() != after.result()
         with pytest.raises(TrialError, match="timeout"):
             hung.result()
+    finally:
+        pool.close()
+
+
+def test_a_job_whose_worker_is_killed_from_outside_runs_again(tmp_path):
+    def job(marker):
+        if not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return "done"
+
+    pool = LocalPool([Slot("only")])
+    try:
+        assert pool.submit(job, tmp_path / "marker").result() == "done"
     finally:
         pool.close()
 

@@ -10,7 +10,9 @@ from gputune.search.shortlist import Shortlist
 STRATEGIES = [gt.Evolutionary, gt.ReplayFunc, gt.ReplayTrace, Shortlist]
 SPACES = {
     "small": gt.Space({"a": range(6), "b": range(6)}, [lambda c: c["a"] != c["b"]]),
-    "variants": gt.Space.from_configs([*({"kind": "x", "a": a} for a in range(25)), *({"kind": "y", "a": 0, "b": (b, b)} for b in range(5))]),
+    "variants": gt.Space.from_configs(
+        [*({"kind": "x", "a": a} for a in range(25)), *({"kind": "y", "a": 0, "b": (b, b)} for b in range(5))]
+    ),
     "huge": gt.Space({knob: range(10) for knob in "abcdefghijkl"}, [lambda c: c["a"] <= c["b"]]),
     "no knobs": gt.Space({}),
     "empty": gt.Space({"a": range(5)}, [lambda c: False]),
@@ -50,7 +52,10 @@ def test_post_processors_mend_and_reject(strategy):
     calls, steps = [], [lambda c: c | {"b": 6}, lambda c: c if c["a"] % 2 else None]
     result = gt.tune(bowl_task(calls=calls), trials=50, strategy=strategy(post_processors=steps))
     assert sorted(calls) == [(a, 6) for a in range(1, 21, 2)] and result.stop_reason == "exhausted"
-    assert "proposed no config" in gt.tune(bowl_task(), strategy=strategy(post_processors=[lambda c: None])).tasks[0].dropped
+    assert (
+        "proposed no config"
+        in gt.tune(bowl_task(), strategy=strategy(post_processors=[lambda c: None])).tasks[0].dropped
+    )
 
 
 def test_a_users_mutator_breeds_from_the_best_trials():
@@ -68,7 +73,11 @@ def test_a_users_mutator_breeds_from_the_best_trials():
 def test_replay_trace_gives_each_variant_a_share():
     configs = [*({"kind": "many", "a": a} for a in range(950)), *({"kind": "few", "b": b} for b in range(50))]
     kinds = []
-    gt.tune(gt.FunctionTask("t", gt.Space.from_configs(configs), lambda c: kinds.append(c["kind"]) or 1), trials=48, strategy="replay-trace")
+    gt.tune(
+        gt.FunctionTask("t", gt.Space.from_configs(configs), lambda c: kinds.append(c["kind"]) or 1),
+        trials=48,
+        strategy="replay-trace",
+    )
     assert 14 < kinds.count("few") < 34
 
 
@@ -82,7 +91,9 @@ def test_a_strategy_that_repeats_itself_cannot_loop_or_retry():
 
     calls, told = [], []
     result = gt.tune(bowl_task(calls=calls), trials=100, strategy=Stuck())
-    assert calls == [(1, 1)] and result.stop_reason == "exhausted" and told == [({"a": 1, "b": 1}, bowl({"a": 1, "b": 1}))]
+    assert (
+        calls == [(1, 1)] and result.stop_reason == "exhausted" and told == [({"a": 1, "b": 1}, bowl({"a": 1, "b": 1}))]
+    )
 
 
 def test_the_model_finds_an_optimum_and_avoids_failures():

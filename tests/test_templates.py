@@ -42,7 +42,9 @@ def check(operator, config, gpu=None):
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize(("op", "variant"), VARIANTS)
 def test_any_valid_config_is_right(op, variant, seed, gpu):
-    operator, config = draw_case(random.Random(f"{op} {variant} {seed}"), op, variant, gpu.info.target if gpu else TARGETS["a100"])
+    operator, config = draw_case(
+        random.Random(f"{op} {variant} {seed}"), op, variant, gpu.info.target if gpu else TARGETS["a100"]
+    )
     if config is None and gpu:
         pytest.skip(f"this GPU lacks {variant}")
     check(operator, config, gpu)
@@ -50,7 +52,12 @@ def test_any_valid_config_is_right(op, variant, seed, gpu):
 
 @pytest.mark.parametrize(
     ("op", "variant", "target"),
-    [(op, variant, target) for op, variant in VARIANTS for target in ("v100", "a100", "h100") if target != "v100" or variant[:3] != "mma"],
+    [
+        (op, variant, target)
+        for op, variant in VARIANTS
+        for target in ("v100", "a100", "h100")
+        if target != "v100" or variant[:3] != "mma"
+    ],
 )
 def test_each_variant_compiles_for_each_architecture(op, variant, target):
     operator, config = draw_case(random.Random(f"{op} {variant} {target}"), op, variant, TARGETS[target])
@@ -77,7 +84,11 @@ def test_defaults_are_right(workload, gpu):
 
 def test_defaults_are_valid_for_any_shape_on_any_target():
     rng = random.Random(0)
-    huge = [gt.Dense((2**24, 8), (16, 8)), gt.Conv2d((1, 70000, 4, 4), (140000, 2, 3, 3), groups=35000), gt.BroadcastAdd((2**33,), (1,))]
+    huge = [
+        gt.Dense((2**24, 8), (16, 8)),
+        gt.Conv2d((1, 70000, 4, 4), (140000, 2, 3, 3), groups=35000),
+        gt.BroadcastAdd((2**33,), (1,)),
+    ]
     for workload in [*huge, *(draw_workload(rng, *rng.choice(VARIANTS)) for _ in range(300))]:
         operator = Operator(workload)
         default = operator.default()
@@ -105,7 +116,9 @@ def test_offsets_past_32_bits_reach_the_right_rows():
     x, w, y = (np.frombuffer(mmap.mmap(-1, b.nbytes, flags), b.dtype).reshape(b.shape) for b in kernel.buffers)
     x[-3:], w[:] = np.arange(192).reshape(3, 64) % 7, np.arange(320).reshape(5, 64) % 5
     [launch] = kernel.launches
-    HostModule(kernel.source, [launch.entry]).launch(launch, [x, w, y], blocks=range(launch.grid[0] - 1, launch.grid[0]))
+    HostModule(kernel.source, [launch.entry]).launch(
+        launch, [x, w, y], blocks=range(launch.grid[0] - 1, launch.grid[0])
+    )
     assert np.array_equal(y[-3:], x[-3:] @ w.T)
 
 
@@ -119,7 +132,9 @@ def test_the_reference_agrees_with_pytorch(seed):
         x, w = x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1)
     top, left, bottom, right = conv.padding
     functional, bias = torch.nn.functional, torch.from_numpy(inputs["bias"]) if conv.bias else None
-    y = functional.conv2d(functional.pad(x, (left, right, top, bottom)), w, bias, conv.stride, 0, conv.dilation, conv.groups)
+    y = functional.conv2d(
+        functional.pad(x, (left, right, top, bottom)), w, bias, conv.stride, 0, conv.dilation, conv.groups
+    )
     y = y.permute(0, 2, 3, 1) if conv.channels_last else y
     y = y + torch.from_numpy(inputs["residual"]) if conv.residual else y
     y = getattr(functional, conv.activation)(y) if conv.activation else y
@@ -132,7 +147,12 @@ def test_smaller_shapes_keep_their_remainders():
     conv = gt.Conv2d((32, 515, 57, 59), (700, 515, 3, 3), stride=2, padding=(1, 0, 2, 1))
     small = shrink(conv)
     assert small.flops < conv.flops / 10
-    assert (small.pixels - conv.pixels) % 256 == (small.filters - conv.filters) % 256 == (small.channels - conv.channels) % 64 == 0
+    assert (
+        (small.pixels - conv.pixels) % 256
+        == (small.filters - conv.filters) % 256
+        == (small.channels - conv.channels) % 64
+        == 0
+    )
     assert [size % 8 for size in small.output_size] == [size % 8 for size in conv.output_size]
 
 
@@ -145,7 +165,9 @@ def test_adjacent_axes_merge_and_accesses_are_16_bytes():
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize(("dtype", "layout"), [(d, layout) for d in ("float32", "float16") for layout in ("NCHW", "NHWC")])
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [(d, layout) for d in ("float32", "float16") for layout in ("NCHW", "NHWC")]
+)
 def test_the_main_loop_has_no_bank_conflicts(dtype, layout, seed):
     operator = Operator(gt.load_tasks("resnet18", dtype=dtype, layout=layout)[3].workload)
     config = operator.space(TARGETS["a100"]).sample(random.Random(seed))

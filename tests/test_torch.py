@@ -38,7 +38,9 @@ def assert_same(got, module, *inputs):
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_a_patched_residual_cnn_matches_and_leaves_the_original_alone(device, layout, tmp_path):
     memory_format = torch.channels_last if layout == "NHWC" else torch.contiguous_format
-    module, x = (item.to(device, memory_format=memory_format) for item in (resnet((2,), 4, 5), torch.randn(2, 3, 18, 18)))
+    module, x = (
+        item.to(device, memory_format=memory_format) for item in (resnet((2,), 4, 5), torch.randn(2, 3, 18, 18))
+    )
     before = copy.deepcopy(module.state_dict())
     patched = patched_after_tuning(module, x, tmp_path / "r.h5")
     assert_same(patched(x), module, x)
@@ -50,17 +52,25 @@ def test_a_patched_residual_cnn_matches_and_leaves_the_original_alone(device, la
 
 def test_a_patched_transformer_layer_matches(device, tmp_path):
     torch.manual_seed(0)
-    module, x = nn.TransformerEncoderLayer(16, 2, 40, activation="gelu", batch_first=True).to(device), torch.randn(2, 5, 16, device=device)
+    module, x = (
+        nn.TransformerEncoderLayer(16, 2, 40, activation="gelu", batch_first=True).to(device),
+        torch.randn(2, 5, 16, device=device),
+    )
     patched = patched_after_tuning(module, x, tmp_path / "r.h5")
     assert_same(patched(x), module, x)
     dense = [layer for layer in patched.layers if isinstance(layer.workload, gt.Dense)]
-    assert [(layer.workload.weight, layer.reason) for layer in dense] == [(shape, "exact") for shape in ((48, 16), (16, 16), (40, 16), (16, 40))]
+    assert [(layer.workload.weight, layer.reason) for layer in dense] == [
+        (shape, "exact") for shape in ((48, 16), (16, 16), (40, 16), (16, 40))
+    ]
     assert dense[2].workload.activation == "gelu" and dense[3].workload.residual
 
 
 def test_both_routes_give_the_same_workloads(tmp_path):
     pytest.importorskip("onnx")
-    module, x = nn.Sequential(resnet((2, 1), 4, 12), nn.GELU(), nn.Linear(12, 7), nn.SiLU()).eval(), torch.randn(1, 3, 32, 32)
+    module, x = (
+        nn.Sequential(resnet((2, 1), 4, 12), nn.GELU(), nn.Linear(12, 7), nn.SiLU()).eval(),
+        torch.randn(1, 3, 32, 32),
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(module, (x,), tmp_path / "m.onnx", dynamo=False, opset_version=13, do_constant_folding=False)
@@ -111,7 +121,9 @@ def test_a_layer_stays_with_the_vendor_where_the_records_show_it_faster(tmp_path
 @pytest.mark.parametrize(
     "workload",
     [
-        gt.Conv2d((2, 5, 5, 4), (3, 2, 2, 6), 2, (1, 0, 2, 1), 1, 2, "NHWC", bias=True, residual=True, activation="relu"),
+        gt.Conv2d(
+            (2, 5, 5, 4), (3, 2, 2, 6), 2, (1, 0, 2, 1), 1, 2, "NHWC", bias=True, residual=True, activation="relu"
+        ),
         gt.Conv2d((1, 3, 6, 6), (4, 3, 3, 3), padding=1, activation="relu6"),
         gt.Dense((2, 3, 8), (5, 8), bias=True, activation="relu"),
         gt.Dense((3, 8), (5, 8), "float16", residual=True, activation="gelu"),

@@ -133,11 +133,21 @@ def test_an_interrupt_saves_and_reports(tmp_path):
 @pytest.mark.parametrize(
     "keywords",
     [
-        {"trials": -1}, {"trials": 1.5}, {"time_limit": 0}, {"strategy": "best"}, {"scheduler": "fair"}, {"runner": "cpu"},
-        {"target": "k80"}, {"batch_size": 0}, {"objective": 3}, {"devices": []}, {"cache": "hot"}, {"records": 5},
+        {"trials": -1},
+        {"trials": 1.5},
+        {"time_limit": 0},
+        {"strategy": "best"},
+        {"scheduler": "fair"},
+        {"runner": "cpu"},
+        {"target": "k80"},
+        {"batch_size": 0},
+        {"objective": 3},
+        {"devices": []},
+        {"cache": "hot"},
+        {"records": 5},
     ],
     ids=str,
-)  # fmt: skip
+)
 def test_bad_arguments_are_named(keywords):
     with pytest.raises(gt.Error, match=next(iter(keywords))):
         gt.tune(bowl_task(), **keywords)

@@ -78,7 +78,9 @@ def test_the_validator_refuses_what_a_gpu_would(changes, registers, message):
     launch = gt.Launch("k", (1, 65535), (1024,), ("y",), 96 * 1024 - 16)
     kernel = gt.Kernel("", [gt.Buffer("y", "float32", (1,), "output")], [launch])
     assert launch_problem(kernel, V100, {"k": Usage(64, 0, 16)}) is None
-    assert message in launch_problem(replace(kernel, launches=[replace(launch, **changes)]), V100, {"k": Usage(registers, 0, 16)})
+    assert message in launch_problem(
+        replace(kernel, launches=[replace(launch, **changes)]), V100, {"k": Usage(registers, 0, 16)}
+    )
 
 
 def test_occupancy_follows_the_scarcest_resource():
@@ -87,6 +89,8 @@ def test_occupancy_follows_the_scarcest_resource():
 
 
 def test_the_model_punishes_spills_idle_sms_and_missing_prefetch():
-    work = Work(blocks=80, threads=128, registers=128, memory_bytes=1e6, cache_bytes=1e5, fmas=32768, trips=64, prefetch=1)
+    work = Work(
+        blocks=80, threads=128, registers=128, memory_bytes=1e6, cache_bytes=1e5, fmas=32768, trips=64, prefetch=1
+    )
     for worse in ({"spill_bytes": 400}, {"blocks": 81}, {"prefetch": 0}, {"memory_bytes": 1e8}):
         assert estimate(replace(work, **worse), V100) > 1.05 * estimate(work, V100)

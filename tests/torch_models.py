@@ -6,7 +6,12 @@ from torch import nn
 
 def conv_norm(channels, filters, window, stride=1):
     norm = nn.BatchNorm2d(filters)
-    for tensor, low, high in ((norm.weight, 0.5, 1.5), (norm.bias, -0.5, 0.5), (norm.running_mean, -0.5, 0.5), (norm.running_var, 0.5, 1.5)):
+    for tensor, low, high in (
+        (norm.weight, 0.5, 1.5),
+        (norm.bias, -0.5, 0.5),
+        (norm.running_mean, -0.5, 0.5),
+        (norm.running_var, 0.5, 1.5),
+    ):
         nn.init.uniform_(tensor, low, high)
     return nn.Sequential(nn.Conv2d(channels, filters, window, stride, window // 2, bias=False), norm)
 

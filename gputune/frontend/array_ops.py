@@ -173,7 +173,9 @@ def _pad(call: Call, x: Any, pads: Any = None, fill: Any = None, axes: Any = Non
     before, after = np.maximum(amounts, 0).tolist()
     x = _padded(call.xp, x, before, after, call.get("value", 0) if fill is None else fill.item())
     # Negative amounts crop.
-    return x[tuple(slice(-first, size + last) for first, last, size in zip(*np.minimum(amounts, 0), x.shape, strict=True))]
+    return x[
+        tuple(slice(-first, size + last) for first, last, size in zip(*np.minimum(amounts, 0), x.shape, strict=True))
+    ]
 
 
 def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Any:

@@ -56,7 +56,9 @@ class OnnxModel:
         symbols: dict[str, Any] = {}
         for name in sorted(self.inputs, key=lambda name: name not in given):
             tensor = self.inputs[name].tensor_type
-            declared: list[Any] = [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim]
+            declared: list[Any] = [
+                dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim
+            ]
             shape = [symbols.get(size, size) for size in declared]
             if name in given:
                 wanted, shape = (

@@ -21,6 +21,7 @@ MAX_FILE_BYTES = 16 * 2**20
 MAX_ROWS = 20_000
 MAX_TITLE_ROWS = 50
 DELIMITERS = ",;\t|"
+TOTALS = ("total", "totals", "subtotal", "grand_total")  # a row that starts with one only adds up the others
 BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null")
 
 
@@ -69,6 +70,8 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> l
         )
         if (cells[0].startswith("#") and len(row.cells) <= 1) or [_column_name(cell) for cell in cells] == columns:
             continue  # a comment, or the header again
+        if word(next(filter(None, cells)).rstrip(":")) in TOTALS:
+            continue
         if any(cells[len(columns) :]):
             raise row.error(
                 None, f"it has {len(cells)} cells under {len(columns)} columns; quote any cell that holds {delimiter!r}"

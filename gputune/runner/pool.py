@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from gputune.errors import Error
 from gputune.runner.requests import RequestQueue
-from gputune.runner.worker import Worker, pack
+from gputune.runner.worker import Worker, WorkerKilled, pack
 from gputune.trial import Failure, TrialError
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Slot:
         self._changing = threading.Lock()
         self._closed = False
 
-    def run(self, packed: bytes) -> Any:
+    def run(self, packed: bytes, may_retry: bool = True) -> Any:
         try:
             return self._ready().run(packed)
         except TrialError as error:
@@ -53,8 +53,9 @@ class Slot:
                 raise
             self._discard()
             # A candidate is to blame only if the device still passes its test, at the first attempt.
-            if self._self_test and self._start() > 1:
-                return self._ready().run(packed)
+            device_faltered = self._self_test is not None and self._start() > 1
+            if may_retry and (device_faltered or isinstance(error, WorkerKilled)):
+                return self.run(packed, may_retry=False)
             raise
 
     def close(self) -> None:

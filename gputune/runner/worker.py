@@ -27,6 +27,10 @@ SETUP_SECONDS = 600.0  # for anything but a candidate kernel: imports, compiling
 _parent: Connection | None = None  # set in a worker process
 
 
+class WorkerKilled(TrialError):
+    """By a signal from outside, so the job is probably not to blame."""
+
+
 def allow(seconds: float) -> None:
     """Called by a job: its next step may take this long before the worker is killed."""
     if _parent is not None:
@@ -82,7 +86,8 @@ class Worker:
             self.kill()
             status = self._process.returncode or 0
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise TrialError(Failure.FAULT, f"the worker process died: {cause}") from None
+            kind = WorkerKilled if -status in (signal.SIGKILL, signal.SIGTERM) else TrialError
+            raise kind(Failure.FAULT, f"the worker process died: {cause}") from None
         self.kill()
         raise TrialError(Failure.TIMEOUT, f"still running after {limit:g} s")
 

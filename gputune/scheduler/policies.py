@@ -75,7 +75,7 @@ class Gradient:
         if self.objective is None:
             return task.count
         assert task.best is not None
-        step = task.best * 1e-4
+        step = task.best * 1e-4 or 1e-12
         return (
             total(all_tasks, self.objective) - total(all_tasks, self.objective, {task.name: task.best - step})
         ) / step

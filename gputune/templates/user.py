@@ -7,7 +7,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-
 from typing import Any
 
 import cloudpickle

@@ -44,7 +44,8 @@ int main(int argc, char** argv) {
         check(cuMemAlloc(&pointers[i], buffers[i].bytes), "cuMemAlloc");
         if (buffers[i].role != PREFIX_INPUT) continue;
         std::vector<char> data(buffers[i].bytes);
-        require(bool(std::ifstream(path(i), std::ios::binary).read(data.data(), data.size())), "cannot read " + path(i));
+        require(bool(std::ifstream(path(i), std::ios::binary).read(data.data(), data.size())),
+                "cannot read " + path(i));
         check(cuMemcpyHtoD(pointers[i], data.data(), data.size()), "cuMemcpyHtoD");
     }
     check(prefix_repack(library, kernel, pointers.data(), stream), "repacking");
@@ -57,7 +58,8 @@ int main(int argc, char** argv) {
         if (buffers[i].role == PREFIX_OUTPUT) {
             std::vector<char> data(buffers[i].bytes);
             check(cuMemcpyDtoH(data.data(), pointers[i], data.size()), "cuMemcpyDtoH");
-            require(bool(std::ofstream(path(i), std::ios::binary).write(data.data(), data.size())), "cannot write " + path(i));
+            require(bool(std::ofstream(path(i), std::ios::binary).write(data.data(), data.size())),
+                    "cannot write " + path(i));
         }
         check(cuMemFree(pointers[i]), "cuMemFree");
     }

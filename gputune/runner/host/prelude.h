@@ -70,7 +70,8 @@ T shuffle(T value, int source) {
 
 template <class... Parameters>
 void call(void (*kernel)(Parameters...), void* const* args, int count) {
-    if (count != sizeof...(Parameters)) runtime->fail("the launch's arguments do not match a parameter count of", sizeof...(Parameters));
+    if (count != sizeof...(Parameters))
+        runtime->fail("the launch's arguments do not match a parameter count of", sizeof...(Parameters));
     // A braced list is evaluated from left to right.
     struct InOrder { InOrder(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); } };
     int next = 0;

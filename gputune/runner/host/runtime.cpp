@@ -214,7 +214,8 @@ extern "C" __attribute__((visibility("default"))) const char* gputune_launch(Lau
     }
     const Range variables = static_shared(request->shared_anchor());
     for (long long i = 0; i < request->block_count; ++i) {
-        runtime.block_idx = unflatten(request->first_block + (request->backwards ? request->block_count - 1 - i : i), request->grid);
+        runtime.block_idx =
+            unflatten(request->first_block + (request->backwards ? request->block_count - 1 - i : i), request->grid);
         memset(shared_memory, POISON, request->shared_bytes);
         if (variables.end) memset(reinterpret_cast<void*>(variables.begin), POISON, variables.end - variables.begin);
         run_block(threads, request->backwards);

@@ -41,7 +41,8 @@ public:
 private:
     std::map<std::tuple<int, int, bool>, std::map<int, std::vector<Address>>> sites;
 
-    // Wide accesses are served 128 bytes of lanes at a time. Within such a phase, each further word in a bank is a conflict.
+    // Wide accesses are served 128 bytes of lanes at a time. Within such a phase, each further word in a bank is a
+    // conflict.
     void count_shared(const Address (&lanes)[32], int bytes) {
         const int phase_lanes = 128 / std::max(bytes, 4);
         bool any = false;

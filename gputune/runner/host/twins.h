@@ -59,7 +59,8 @@ inline float half_to_float(unsigned short bits) {
 }
 
 inline unsigned short float_to_half(float value) {
-    const unsigned bits = __builtin_bit_cast(unsigned, value), sign = bits >> 16 & 0x8000, magnitude = bits & 0x7fffffff;
+    const unsigned bits = __builtin_bit_cast(unsigned, value), sign = bits >> 16 & 0x8000,
+                   magnitude = bits & 0x7fffffff;
     if (magnitude > 0x7f800000) return 0x7fff;
     if (magnitude >= 0x477ff000) return sign | 0x7c00;  // 65520 and more round to infinity
     if (magnitude < 0x38800000) return sign | unsigned(__builtin_rintf(__builtin_fabsf(value) * 0x1p24f));
@@ -136,7 +137,8 @@ inline void mma_warp(void* const* lanes) {
         const auto& it = of_lane<MmaArguments>(lanes, lane);
         const int group = lane / 4, pair = lane % 4 * 2;
         for (int half = 0; half < 2; ++half) {
-            for (int i = 0; i < 4; ++i) a[group + i % 2 * 8][pair + half + i / 2 * 8] = half_to_float(it.a[i] >> 16 * half);
+            for (int i = 0; i < 4; ++i)
+                a[group + i % 2 * 8][pair + half + i / 2 * 8] = half_to_float(it.a[i] >> 16 * half);
             for (int i = 0; i < 2; ++i) b[pair + half + i * 8][group] = half_to_float(it.b[i] >> 16 * half);
         }
     }
@@ -144,16 +146,21 @@ inline void mma_warp(void* const* lanes) {
         for (int k = 0; k < 16; ++k)
             for (int n = 0; n < 8; ++n) sums[m][n] += a[m][k] * b[k][n];
     for (int lane = 0; lane < 32; ++lane)
-        for (int i = 0; i < 4; ++i) of_lane<MmaArguments>(lanes, lane).c[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        for (int i = 0; i < 4; ++i)
+            of_lane<MmaArguments>(lanes, lane).c[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
 }
 
 }  // namespace gputune
 
 template <bool K_MAJOR>
-inline void wmma_load_a(unsigned (&f)[8], const void* tile, int stride) { gputune::wmma_load(f, tile, stride, K_MAJOR); }
+inline void wmma_load_a(unsigned (&f)[8], const void* tile, int stride) {
+    gputune::wmma_load(f, tile, stride, K_MAJOR);
+}
 
 template <bool K_MAJOR>
-inline void wmma_load_b(unsigned (&f)[8], const void* tile, int stride) { gputune::wmma_load(f, tile, stride, K_MAJOR); }
+inline void wmma_load_b(unsigned (&f)[8], const void* tile, int stride) {
+    gputune::wmma_load(f, tile, stride, K_MAJOR);
+}
 
 template <bool A_K_MAJOR, bool B_K_MAJOR>
 inline void wmma_multiply(float (&c)[8], const unsigned (&a)[8], const unsigned (&b)[8]) {

@@ -57,7 +57,7 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE
     }
 
     // The last few elements, which do not fill a vector.
-    if (first < ELEMENTS % VEC) {
+    if (ELEMENTS % VEC && first < ELEMENTS % VEC) {
         const index_t index = VECTORS * VEC + first;
         const float sum = load_float(x + Operand<true>::offset(index)) + load_float(w + Operand<false>::offset(index));
         EPILOGUE.write<1, false>(index, 0, &sum);

@@ -40,9 +40,10 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE
             const int r = tap_at(h, i, STRIDE_H, DILATION_H, WINDOW_H);
             if (r < 0) continue;
             UNROLL for (int j = 0; j < TILE_W; ++j)
-                UNROLL for (int s = 0; s < WINDOW_W; ++s)
-                    UNROLL for (int v = 0; v < VEC; ++v)
-                        sums[i][j][v] += inputs[j * STRIDE_W + s * DILATION_W].get(v) * weights[r * WINDOW_W + s].get(v);
+                UNROLL for (int s = 0; s < WINDOW_W; ++s) {
+                    const Vector &input = inputs[j * STRIDE_W + s * DILATION_W], &weight = weights[r * WINDOW_W + s];
+                    UNROLL for (int v = 0; v < VEC; ++v) sums[i][j][v] += input.get(v) * weight.get(v);
+                }
         }
     }
 

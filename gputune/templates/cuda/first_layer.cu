@@ -25,7 +25,8 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE
     __syncthreads();
 
     Window windows[THREAD_PIXELS];
-    UNROLL for (int p = 0; p < THREAD_PIXELS; ++p) windows[p] = Window::at(smaller(first_pixel + p * THREADS, PIXELS - 1), 0);
+    UNROLL for (int p = 0; p < THREAD_PIXELS; ++p)
+        windows[p] = Window::at(smaller(first_pixel + p * THREADS, PIXELS - 1), 0);
 
     float sums[THREAD_PIXELS][THREAD_FILTERS] = {};
     _Pragma("unroll 1") for (int r = 0; r < WINDOW_H; ++r)

@@ -105,7 +105,8 @@ ENTRY(_repack)(const float* __restrict__ w, float* __restrict__ packed) {
     transform_square<WeightTransform>(
         [&](int i, int j) { return load<float>(w + weight_offset(filter, channel, i * 3 + j)); },
         [&](int i, const float* row) {
-            UNROLL for (int j = 0; j < PATCH; ++j) store(packed + (i * PATCH + j) * (CHANNELS * FILTERS) + index, row[j]);
+            UNROLL for (int j = 0; j < PATCH; ++j)
+                store(packed + (i * PATCH + j) * (CHANNELS * FILTERS) + index, row[j]);
         });
 }
 
@@ -118,10 +119,12 @@ ENTRY(_input)(const float* __restrict__ x, float* __restrict__ patches) {
     const index_t corner = input_offset(tile.image, tile.plane, top, left);
     transform_square<InputTransform>(
         [&](int i, int j) {
-            return load<float>(x + corner + input_offset(0, 0, i, j), tile.image < BATCH && in_image(top + i, left + j));
+            return load<float>(x + corner + input_offset(0, 0, i, j),
+                               tile.image < BATCH && in_image(top + i, left + j));
         },
         [&](int i, const float* row) {
-            UNROLL for (int j = 0; j < PATCH; ++j) store(patches + (i * PATCH + j) * (TILES * CHANNELS) + index, row[j]);
+            UNROLL for (int j = 0; j < PATCH; ++j)
+                store(patches + (i * PATCH + j) * (TILES * CHANNELS) + index, row[j]);
         });
 }
 

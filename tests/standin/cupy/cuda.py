@@ -31,7 +31,13 @@ class runtime:
     def getDeviceProperties(index):
         name, capability = _gpus()[index]
         major, minor = divmod(capability, 10)
-        return {"name": name.encode(), "major": major, "minor": minor, "totalGlobalMem": 2**34, "uuid": bytes([index + 1] * 16)}
+        return {
+            "name": name.encode(),
+            "major": major,
+            "minor": minor,
+            "totalGlobalMem": 2**34,
+            "uuid": bytes([index + 1] * 16),
+        }
 
     @staticmethod
     def driverGetVersion():
