@@ -1,0 +1,134 @@
+"""Evolutionary search: breeds candidates from the best trials, and lets the cost model choose among them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gputune.errors import InputError, whole_number
+from gputune.search.mutators import Mutator, crossover, redraw_knob, step_knob
+from gputune.search.protocol import PostProcessor, SearchTask, Sieve
+from gputune.space import Config
+
+if TYPE_CHECKING:
+    from gputune.search.cost_model import CostModel
+
+FIRST_TRIALS = 12  # before the model is fitted
+OPENING_POOL = 64  # random configs, of which the farthest apart are tried first
+DOUBT_FROM = 64  # from this many trials on, every other round ignores the opinions, which may hide the optimum
+GENERATIONS = 3
+CROSSOVER_SHARE = 0.25
+CHILDREN = 16  # attempts for each member of the population, in each generation
+IMMIGRANTS = 1024  # random configs that join the first generation
+FINALISTS = 192
+
+
+class _Models:
+    """What the search keeps for one task."""
+
+    def __init__(self, task: SearchTask) -> None:
+        # Importing scikit-learn takes a second, which runs that never search should not pay.
+        from gputune.search.cost_model import CostModel
+        from gputune.search.embedding import Embedding
+        from gputune.search.opinions import Opinions
+
+        self.embedding, self.opinions = Embedding(task.space), Opinions(task)
+        self._informed, self._plain = CostModel(self.embedding, self.opinions), CostModel(self.embedding, None)
+        self._doubting = False
+
+    def next(self, task: SearchTask) -> "CostModel":
+        self._doubting = bool(self.opinions) and len(task.history) >= DOUBT_FROM and not self._doubting
+        return self._plain if self._doubting else self._informed
+
+
+class Evolutionary:
+    """A mutator maps (config, space, rng) to a config or None. `random_share` of the trials ignore the model."""
+
+    def __init__(
+        self,
+        population: int = 32,
+        random_share: float = 0.03,
+        mutators: Iterable[Mutator] = (redraw_knob, step_knob),
+        post_processors: Iterable[PostProcessor] = (),
+    ) -> None:
+        self._population = whole_number("population", population, 1)
+        if not isinstance(random_share, int | float) or not 0 <= random_share <= 1:
+            raise InputError(f"random_share must lie between 0 and 1, not {random_share!r}")
+        self._random_share = random_share
+        self._mutators = tuple(mutators)
+        self._post_processors = tuple(post_processors)
+        self._models: WeakKeyDictionary[SearchTask, _Models] = WeakKeyDictionary()
+
+    def ask(self, task: SearchTask, count: int) -> list[Config]:
+        guided = count - sum(task.rng.random() < self._random_share for _ in range(count))
+        batch = self._guided(task, guided) if guided and task.space.knobs else []
+        sieve = Sieve(task, self._post_processors)
+        sieve.exclude(batch)
+        return batch + sieve.sample(count - len(batch))
+
+    def tell(self, task: SearchTask, config: Config, seconds: float | None) -> None:
+        """The model is fitted to `task.history` when it is next needed."""
+
+    def _guided(self, task: SearchTask, count: int) -> list[Config]:
+        from gputune.search.cost_model import one_thread
+
+        models = self._models[task] = self._models.get(task) or _Models(task)
+        with one_thread():
+            models.opinions.catch_up(task)
+            if len(task.history) >= FIRST_TRIALS and any(seconds is not None for _, seconds in task.history):
+                return self._evolve(task, models.next(task), count)
+            return self._open(task, models, count)
+
+    def _open(self, task: SearchTask, models: _Models, count: int) -> list[Config]:
+        """Before there is anything to fit: other devices' winners, what the opinions favour, and a wide spread."""
+        batch = Sieve(task, self._post_processors).take(_winners_elsewhere(task, 1), count // 2)
+
+        def sample(size: int) -> list[Config]:
+            sieve = Sieve(task, self._post_processors)
+            sieve.exclude(batch)
+            return sieve.sample(size, thorough=False)
+
+        if models.opinions and len(task.history) <= 1:  # the default config may have come first
+            pool = sample(2 * IMMIGRANTS)
+            order = np.argsort(models.opinions.on(pool).sum(axis=1), kind="stable")
+            # Ever further down the ranking's first eighth, as the opinions may be wrong.
+            places = np.geomspace(1, max(1, len(pool) / 8), count - len(batch)).astype(int) - 1
+            batch += [pool[order[place + at]] for at, place in enumerate(places) if place + at < len(pool)]
+        known = [*batch, *task.pending, *(config for config, _ in task.history)]
+        return batch + models.embedding.spread(sample(OPENING_POOL), known, count - len(batch))
+
+    def _evolve(self, task: SearchTask, model: "CostModel", count: int) -> list[Config]:
+        model.fit(task)
+        sieve = Sieve(task, self._post_processors)
+        parents = _best(task.history, self._population)
+        newcomers = sieve.take(_winners_elsewhere(task, 16), IMMIGRANTS) + sieve.sample(IMMIGRANTS, thorough=False)
+        candidates: list[Config] = []
+        promise = np.empty(0)
+        for _ in range(GENERATIONS):
+            newcomers += sieve.take(self._children(task, parents), self._population * CHILDREN)
+            if newcomers:
+                candidates += newcomers
+                promise = np.append(promise, model.promise(newcomers))
+            ranking = [candidates[index] for index in np.argsort(-promise, kind="stable")[: max(FINALISTS, count)]]
+            parents, newcomers = ranking[: self._population] + _best(task.history, 4), []
+        return model.choose(ranking, task.pending, count) if ranking else []
+
+    def _children(self, task: SearchTask, parents: Sequence[Config]) -> Iterator[Config | None]:
+        rng = task.rng
+        for _ in range(self._population * CHILDREN):
+            # The better of two random members.
+            parent = parents[min(rng.randrange(len(parents)), rng.randrange(len(parents)))]
+            if rng.random() < CROSSOVER_SHARE or not self._mutators:
+                yield crossover(parent, rng.choice(parents), rng)
+            else:
+                yield rng.choice(self._mutators)(dict(parent), task.space, rng)
+
+
+def _winners_elsewhere(task: SearchTask, each: int) -> list[Config]:
+    return [config for other in task._related if other.same_task for config in _best(other.trials, each)]
+
+
+def _best(trials: Sequence[tuple[Config, float | None]], count: int) -> list[Config]:
+    timed = sorted((seconds, index) for index, (_, seconds) in enumerate(trials) if seconds is not None)
+    return [trials[index][0] for _, index in timed[:count]]
