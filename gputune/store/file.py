@@ -29,7 +29,9 @@ def read_records(source: PathLike) -> Table:
     path = user_path("records", source)
     # The journal first: a writer empties it only after the .h5 has its records.
     recent = journal.read(_beside(path, ".journal"))
-    return hdf5.read(path).joined(Table.of(recent))
+    table = hdf5.read(path, len(recent))
+    table.absorb(Table.of(recent))
+    return table
 
 
 class RecordFile:
@@ -64,10 +66,12 @@ class RecordFile:
             exists = self.path.exists()
             if exists and more is None and not self._journal.exists():
                 return
-            published = hdf5.read(self.path) if exists else Table.of([])
-            table = published.joined(Table.of(journal.read(self._journal)))
-            table = table if more is None else table.joined(more)
-            if len(table) > len(published) or not exists:
+            table = hdf5.read(self.path) if exists else Table.of([])
+            published = len(table)
+            table.absorb(Table.of(journal.read(self._journal)))
+            if more is not None:
+                table.absorb(more)
+            if len(table) > published or not exists:
                 replace_file(self.path, hdf5.encode(table), _beside(self.path, ".tmp"))
             self._journal.unlink(missing_ok=True)
         self._next_publish = time.monotonic() + max(PUBLISH_SECONDS, (time.monotonic() - started) / PUBLISH_SHARE)
@@ -88,7 +92,7 @@ def merge(sources: Iterable[PathLike], output: PathLike) -> None:
     """Add the records of `sources` to `output`, which is created if need be. Merging again changes nothing."""
     merged = Table.of([])
     for source in path_list("sources", sources, at_least=1):
-        merged = merged.joined(read_records(source))
+        merged.absorb(read_records(source))
     RecordFile(output).publish(merged)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gputune.errors import InputError
 from gputune.store.record import COLUMNS, TEXT_COLUMNS
-from gputune.store.table import DTYPES, Table
+from gputune.store.table import DTYPES, Table, with_room
 
 APPLICATION = "gputune"
 FORMAT = 1
@@ -45,7 +45,8 @@ def _write(file: Any, name: str, values: Any) -> None:
     )
 
 
-def read(path: Path) -> Table:
+def read(path: Path, spare: int = 0) -> Table:
+    """`spare` is how many more rows the table is about to absorb."""
     try:
         # Through a Python file, HDF5 takes no lock and shares no state with a notebook's open copy.
         with path.open("rb") as raw:
@@ -53,8 +54,8 @@ def read(path: Path) -> Table:
                 raise InputError(f"{path} is not a gputune record file: it is {'not HDF5' if raw.tell() else 'empty'}")
             with h5py.File(raw, "r") as file:
                 _check_format(path, file.attrs)
-                columns = {name: _read(file, f"records/{name}") for name in COLUMNS}
-                labels = {name: _read(file, f"labels/{name}") for name in TEXT_COLUMNS}
+                columns = {name: _read(file, f"records/{name}", spare) for name in COLUMNS}
+                labels = {name: _read(file, f"labels/{name}", spare) for name in TEXT_COLUMNS}
         _check_columns(columns, labels)
     except InputError:
         raise
@@ -62,7 +63,7 @@ def read(path: Path) -> Table:
         raise InputError(f"cannot read records {path}: {error.strerror}") from error
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError) as error:
         raise InputError(f"record file {path} is damaged: {error}") from error
-    return Table(columns, {name: values.view(f"S{values.itemsize}") for name, values in labels.items()})
+    return Table(columns, labels)
 
 
 def _check_format(path: Path, attributes: Any) -> None:
@@ -74,14 +75,19 @@ def _check_format(path: Path, attributes: Any) -> None:
         )
 
 
-def _read(file: Any, name: str) -> Any:
+def _read(file: Any, name: str, spare: int) -> Any:
     dataset = file[name]
     if not isinstance(dataset, h5py.Dataset) or dataset.ndim != 1 or dataset.external or dataset.is_virtual:
         raise ValueError(f"{name} is not a plain column")
+    if dataset.dtype.kind not in "ifS":
+        raise ValueError(f"{name} holds neither numbers nor text")
     # HDF5 reads a chunk that its index has lost as zeros.
     if len(dataset) and dataset.chunks and dataset.id.get_num_chunks() != -(-len(dataset) // dataset.chunks[0]):
         raise ValueError(f"{name} lacks part of its data")
-    return dataset[:]
+    values = with_room(len(dataset), dataset.dtype.str, spare)  # without h5py's note of the encoding
+    if len(values):
+        dataset.read_direct(values.view(dataset.dtype))
+    return values
 
 
 def _check_columns(columns: dict[str, Any], labels: dict[str, Any]) -> None:

@@ -68,35 +68,57 @@ class Table:
             columns[name], labels[name] = codes.astype(np.int32), self.labels[name][used]
         return Table(columns, labels)
 
-    def joined(self, other: "Table") -> "Table":
-        """With those rows of `other` that this table lacks."""
-        new = np.flatnonzero(
-            ~np.isin(other.columns["id"], self.columns["id"][np.isin(self.columns["id"], other.columns["id"])])
-        )
+    def absorb(self, other: "Table") -> None:
+        """Add those rows of `other` that this table lacks; in place, so that it is never in memory twice."""
+        if not len(other):
+            return
+        ids = self.columns["id"]
+        new = np.flatnonzero(~np.isin(other.columns["id"], ids[_among(ids, other.columns["id"])]))
         if not len(new):
-            return self
+            return
         other = other.take(new)
-        columns, labels = {}, {}
         for name, column in other.columns.items():
             if name in TEXT_COLUMNS:
-                labels[name], codes = _joined_labels(self.labels[name], other.labels[name])
+                codes = _positions(self.labels[name], other.labels[name])
+                added = codes < 0
+                codes[added] = len(self.labels[name]) + np.arange(added.sum())
+                self.labels[name] = _extended(self.labels[name], other.labels[name][added])
                 column = codes[column]
-            columns[name] = np.concatenate([self.columns[name], column])
-        if (np.diff(columns["time"]) < 0).any():
-            order = np.argsort(columns["time"], kind="stable")
-            for name, column in columns.items():
-                columns[name] = column[order]
-        return Table(columns, labels)
+            self.columns[name] = _extended(self.columns[name], column)
+        if (np.diff(self.columns["time"]) < 0).any():
+            order = np.argsort(self.columns["time"], kind="stable")
+            for name, column in self.columns.items():
+                self.columns[name] = column[order]
 
 
-def _joined_labels(old: NDArray[np.bytes_], new: NDArray[np.bytes_]) -> tuple[NDArray[np.bytes_], NDArray[np.int32]]:
-    """All labels, and where each of `new` lies among them."""
+def _among(many: NDArray[np.int64], few: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """As np.isin, which would sort `many` too."""
+    few = np.sort(few)
+    found: NDArray[np.bool_] = few.take(np.searchsorted(few, many), mode="clip") == many
+    return found
+
+
+def _positions(old: NDArray[np.bytes_], new: NDArray[np.bytes_]) -> NDArray[np.int32]:
+    """Where each of the labels `new` lies in `old`, or -1."""
     wanted = {label: index for index, label in enumerate(new.tolist())}
     codes = np.full(len(new), -1, np.int32)
-    for start in range(0, len(old), 65536):  # a slice at a time, as a million bytes objects would double the memory
-        for position, label in enumerate(old[start : start + 65536].tolist(), start):
+    for start in range(0, len(old), 4096):  # a slice at a time, as a million bytes objects would double the memory
+        for position, label in enumerate(old[start : start + 4096].tolist(), start):
             if label in wanted:
                 codes[wanted[label]] = position
-    added = codes < 0
-    codes[added] = len(old) + np.arange(added.sum())
-    return np.concatenate([old, new[added]]) if added.any() else old, codes
+    return codes
+
+
+def with_room(length: int, dtype: str, spare: int) -> NDArray[Any]:
+    """An empty column or list of labels, which can absorb `spare` more without being copied."""
+    return np.empty(length + spare, dtype)[:length]
+
+
+def _extended(array: NDArray[Any], more: NDArray[Any]) -> NDArray[Any]:
+    if not len(more):
+        return array
+    room, end = array.base, len(array) + len(more)
+    if room is None or len(room) < end or more.itemsize > array.itemsize:
+        return np.concatenate([array, more])
+    room[len(array) : end] = more
+    return room[:end]
