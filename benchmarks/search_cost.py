@@ -1,38 +1,42 @@
 """CPU time that the search spends on each trial, as the history grows."""
 
 import math
+import statistics
 import time
 from typing import Any
 
 import gputune as gt
-from gputune.target import TARGETS
-from gputune.templates.operators import Operator
 
-WINDOW = 96  # the last trials of each run
+WINDOW = 12  # rounds
 
 
-def cost(task: gt.FunctionTask, trials: int) -> dict[int, float]:
-    stamps = {}
+class Timed(gt.Evolutionary):
+    def __init__(self) -> None:
+        super().__init__()
+        self.costs: list[float] = []  # of a trial, in each round
 
-    def note(event: Any) -> None:
-        stamps[event.trials] = time.process_time()
+    def ask(self, task: Any, count: int) -> Any:
+        start = time.thread_time()
+        batch = super().ask(task, count)
+        self.costs.append((time.thread_time() - start) / count)
+        return batch
 
-    gt.tune(task, trials=trials, callback=note)
-    return {n: (stamps[n] - stamps[n - WINDOW]) / WINDOW for n in (400, 4000) if n in stamps}
+    def at(self, trials: int) -> str:
+        return f"{statistics.fmean(self.costs[: trials // 8][-WINDOW:]) * 1e3:.1f} ms a trial at {trials}"
+
+
+def waves(config: dict[str, int]) -> float:
+    return 20 + sum(math.sin(k * value + k) for k, value in enumerate(config.values(), 1))
 
 
 def main() -> None:
-    space = gt.Space({f"knob{index}": range(10) for index in range(12)})
-    huge = gt.FunctionTask(
-        "10^12 configs", space, lambda c: 20 + sum(math.sin(k * v + k) for k, v in enumerate(c.values(), 1))
-    )
-    conv, v100 = Operator(gt.Conv2d((1, 256, 14, 14), (256, 256, 3, 3), padding=1)), TARGETS["v100"]
-    kernel = gt.FunctionTask("a convolution's space", conv.space(v100), lambda c: conv.estimate(c, v100))
-    for task, trials in ((huge, 4000), (kernel, 400)):
-        print(
-            f"{task.name}:",
-            ", ".join(f"{seconds * 1e3:.1f} ms a trial at {n}" for n, seconds in cost(task, trials).items()),
-        )
+    space, search = gt.Space({f"knob{index}": range(10) for index in range(12)}), Timed()
+    gt.tune(gt.FunctionTask("waves", space, waves), trials=4000, strategy=search)
+    print(f"10^12 configs: {search.at(400)}, {search.at(4000)}", flush=True)
+
+    layers = [gt.Conv2d((1, c, size, size), (c, c, 3, 3), padding=1) for c, size in ((128, 28), (256, 14))]
+    gt.tune(layers, trials=800, strategy=(search := Timed()), scheduler="round-robin", runner="offline")
+    print(f"two convolutions that learn from each other and from the estimate: {search.at(800)} in all")
 
 
 if __name__ == "__main__":

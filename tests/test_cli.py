@@ -7,10 +7,13 @@ import re
 from html.parser import HTMLParser
 
 import pytest
-from support import GRID, ROOT, bowl_task, column, run_python
+from support import ADD, DENSE, GRID, ROOT, bowl_task, column, run_python
 
 import gputune as gt
+from gputune.report.charts import latency_curve
 from gputune.runner import sass
+from gputune.store.file import read_records
+from gputune.store.series import all_series
 
 HOSTILE = '=1+1<script>alert("x")</script>[bold]\x1b[2J'
 
@@ -152,6 +155,14 @@ def test_names_stay_text_in_the_page_the_table_and_the_csv(cli, tmp_path):
         and set(json.loads(rows[0]["config"])) == {"a", "b"}
         and rows[1]["seconds"] == ""
     )
+
+
+def test_the_latency_curve_falls_from_the_defaults_to_the_total(tmp_path):
+    result = gt.tune([gt.Task(DENSE, 3), gt.Task(ADD)], tmp_path / "r.h5", 8, runner="offline")
+    trials, seconds = zip(*latency_curve(all_series(read_records(tmp_path / "r.h5"))), strict=True)
+    assert trials == tuple(range(1, 9)) and list(seconds) == sorted(seconds, reverse=True)
+    assert seconds[0] == pytest.approx(sum(task.count * task.default_seconds for task in result.tasks))
+    assert seconds[-1] == pytest.approx(result.total_seconds) and seconds[-1] < seconds[0]
 
 
 def test_the_report_shows_changes_beyond_noise(cli, tmp_path):

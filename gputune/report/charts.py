@@ -13,7 +13,10 @@ POINTS = 300
 
 
 def latency_curve(series: Sequence[Series]) -> list[tuple[int, float]]:
-    """(trials, the sum of count × best time), from when every task that has a winner has its first time."""
+    """(trials, the sum of count × best time), from when every task that has a winner has a time.
+
+    Until its first trial, a layer counts with its default kernel, which is what it would have run on.
+    """
     if not any(one.winner for one in series):
         return []
     table = series[0].table
@@ -22,7 +25,9 @@ def latency_curve(series: Sequence[Series]) -> list[tuple[int, float]]:
     total = np.zeros(len(rows))
     for one in (one for one in series if one.winner):
         own = one.timings[is_trial[one.timings]]
-        best = np.append(np.nan, np.fmin.accumulate(table.columns["seconds"][own]))
+        times = table.columns["seconds"][own]
+        by_default = len(own) and table.text("config", own[0]) == one.latest.default_config
+        best = np.append(times[0] if by_default else np.nan, np.fmin.accumulate(times))
         total += one.latest.count * best[np.searchsorted(own, rows, side="right")]
     known = np.flatnonzero(~np.isnan(total))
     shown = known[np.unique(np.linspace(0, len(known) - 1, POINTS).astype(int))] if len(known) else known
