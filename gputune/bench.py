@@ -1,7 +1,7 @@
 """Tuned, default and vendor kernels side by side, with each layer's roofline."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gputune.files import PathLike
@@ -85,6 +85,7 @@ def _times(runner: Runner, operator: Operator, task: Task, series: Series | None
         candidates.append(Candidate(config_from_key(winner.config), kernel, binary))
     untuned, *tuned, vendor = runner.devices.submit(side_by_side, operator, candidates, runner.policy).result()
     base = series.latest if series else base_record(operator, task.layers, task.count, runner)
+    base = replace(base, compiler=runner.origin.compiler)
     if tuned:
         run_log.add(base, RETIME, candidates[1].config, tuned[0])
     if vendor.seconds is not None:

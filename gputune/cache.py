@@ -48,6 +48,9 @@ def write_cached(path: Path, data: bytes) -> None:
         replace_file(path, data)
     except OSError as error:
         raise _unwritable(path.parent, error) from error
+    # Long runs and a cluster's workers keep to the limit too. Names are hashes, so this is one write in 256.
+    if path.name.startswith("00"):
+        trim_cache()
 
 
 def _unwritable(folder: Path, error: OSError) -> Error:

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from decimal import Decimal
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from gputune.frontend.spreadsheet import number, read_rows
 from gputune.scheduler.rotor.plan import Stage
 from gputune.store.file import read_records
 from gputune.store.series import all_series, best_series, on_one_device
+from gputune.task import Task
 from gputune.trial import ESTIMATED
 from gputune.workload import Workload
 
@@ -69,7 +70,7 @@ def read_chain(path: Path) -> tuple[list[Stage], list[str]]:
 
 
 def stages_from_records(
-    workloads: Iterable[Workload],
+    workloads: Iterable[Workload | Task],
     records: PathLike,
     *,
     backward: Sequence[float] | None = None,
@@ -81,10 +82,13 @@ def stages_from_records(
 
     Backward times are `backward`, in seconds, or else `backward_factor` times the forward ones.
     """
-    listed = list(workloads)
+    given = list(workloads)
+    if any(isinstance(item, Task) and item.count > 1 for item in given):
+        raise InputError("a task with a count stands for several layers; list the workloads in the order they run")
+    listed = [item.workload if isinstance(item, Task) else item for item in given]
     factor = positive_number("backward_factor", backward_factor)
-    if backward is not None and len(backward) != len(listed):
-        raise InputError(f"backward has {len(backward)} times for {len(listed)} workloads")
+    if backward is not None and (not isinstance(backward, Sized) or len(backward) != len(listed)):
+        raise InputError(f"backward must be a list with a time for each of the {len(listed)} workloads")
     kernels = [series for series in all_series(read_records(records)) if series.is_kernel]
     tuned = [
         series for series in best_series(on_one_device(kernels, device, target), by=("workload",)) if series.winner
@@ -92,7 +96,7 @@ def stages_from_records(
     stages, evidence = [], set()
     for index, workload in enumerate(listed):
         series = next((s for s in tuned if isinstance(workload, Workload) and s.workload == workload.to_dict()), None)
-        if series is None or series.winner is None:
+        if not isinstance(workload, Workload) or series is None or series.winner is None:
             raise InputError(f"{records} has no time for workload {index}, {workload}")
         evidence.add(series.winner.evidence)
         forward, output = series.winner.seconds, math.prod(workload.output) * workload.itemsize

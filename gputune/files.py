@@ -14,7 +14,10 @@ def user_path(name: str, value: object) -> Path:
     """The real location of `value`: replacing a symbolic link would leave its target behind."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise InputError(f"{name} must be a path, not {value!r}")
-    return Path(value).expanduser().resolve()
+    try:
+        return Path(value).expanduser().resolve()
+    except (RuntimeError, OSError) as error:  # an unknown ~user, or a loop of links
+        raise InputError(f"{name} {os.fspath(value)!r} leads nowhere: {error}") from error
 
 
 def replace_file(path: Path, data: bytes, temporary: Path | None = None) -> None:

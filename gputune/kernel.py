@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -26,6 +26,11 @@ def identifier(what: str, name: Any) -> str:
     return name
 
 
+def _sizes(given: Any) -> Iterable[Any]:
+    """A number stands for one axis."""
+    return given if isinstance(given, Iterable) else (given,)
+
+
 @dataclass(frozen=True)
 class Buffer:
     """A C-contiguous array in device memory."""
@@ -40,7 +45,9 @@ class Buffer:
         identifier("a buffer's name", self.name)
         one_of(f"the dtype of buffer {self.name}", self.dtype, BUFFER_DTYPES)
         one_of(f"the role of buffer {self.name}", self.role, ROLES)
-        object.__setattr__(self, "shape", tuple(whole_number(f"a size of {self.name}", n, 1) for n in self.shape))
+        object.__setattr__(
+            self, "shape", tuple(whole_number(f"a size of {self.name}", n, 1) for n in _sizes(self.shape))
+        )
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +68,7 @@ class Launch:
     def __post_init__(self) -> None:
         identifier("a launch's entry", self.entry)
         for name in ("grid", "block"):
-            sizes = tuple(whole_number(f"a {name} size", size, 0) for size in getattr(self, name))
+            sizes = tuple(whole_number(f"a {name} size", size, 0) for size in _sizes(getattr(self, name)))
             object.__setattr__(self, name, sizes + (1,) * (3 - len(sizes)))
         object.__setattr__(self, "args", tuple(self.args))
         object.__setattr__(self, "shared_bytes", whole_number("shared_bytes", self.shared_bytes, 0))

@@ -13,7 +13,8 @@ DEFAULT = "default"
 class Failure(StrEnum):
     COMPILE = "compile"  # the source did not render or compile
     LAUNCH = "launch"  # it asks for more than the GPU allows
-    MEMORY = "memory"  # its buffers do not fit
+    MEMORY = "memory"  # its buffers do not fit the device
+    BUSY = "busy"  # they would, but too little memory was free: no verdict on the config
     WRONG = "wrong"  # the output differs from the reference
     UNWRITTEN = "unwritten"  # some or all of the output was never written
     FAULT = "fault"  # an illegal access, or a crash

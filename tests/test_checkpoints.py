@@ -160,6 +160,9 @@ def test_stages_from_records(tmp_path):
         gt.Stage(task.seconds, 2 * task.seconds, size, size) for task, size in ((dense, 3456), (add, 480))
     ]
     assert gt.stages_from_records([ADD], tmp_path / "r.h5", backward=[5.0])[0].backward == 5
+    assert gt.stages_from_records([gt.Task(DENSE), ADD], tmp_path / "r.h5") == stages
+    with pytest.raises(gt.Error, match="must be a list"):
+        gt.stages_from_records([ADD], tmp_path / "r.h5", backward=5.0)
     with pytest.raises(gt.Error, match="no time for workload 1"):
         gt.stages_from_records([ADD, gt.Dense((1, 1), (1, 1))], tmp_path / "r.h5")
 
@@ -172,3 +175,10 @@ def test_the_pytorch_example_gets_the_same_gradients_from_less_memory():
     )
     without, with_plan, planned = map(int, re.findall(r"\d+", output))
     assert "same gradients: True" in output and with_plan <= planned <= without / 3
+
+
+def test_rounding_to_slots_never_causes_recomputation_when_everything_fits():
+    stages = [gt.Stage(1, 2, 1000, 1000)] * 40
+    for slots in (3, 50):
+        found = gt.plan_checkpoints(stages, 1000, 45_000, slots=slots)
+        assert simulate(stages, 1000, found.steps) == (120, found.peak_bytes) == found.trade_off[-1][::-1]

@@ -36,6 +36,7 @@ SAVED = {
     .replace("float16", "half", 1)
     .replace("float16", "fp16"),
     "a total": CLEAN + "Total,,,8\n",
+    "a layer named total, and a duration": "name,duration," + CLEAN.strip().replace("\n", "\ntotal,3,"),
     "quoted tuples": CLEAN.replace("1x64x56x56", '"(1, 64, 56, 56)"'),
     "bare tuples": CLEAN.replace("1x64x56x56", "(1, 64, 56, 56)").replace("0x0x1x1", "[0,0,1,1]"),
     "a layer in two rows": CLEAN.replace(",4,", ",3,") + CLEAN.splitlines()[1].replace(",4,", ",1,"),
@@ -57,6 +58,10 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, how):
     [
         ("stride", "strdie", "row 1, column 7: 'strdie' looks like a misspelling of 'stride'"),
         ("padding", "pad", "misspelling of 'padding'"),
+        ("padding", "pads", "misspelling of 'padding'"),
+        ("dtype", "data type", "misspelling of 'dtype'"),
+        ("bias", "has_bias", "misspelling of 'bias'"),
+        ("1x1280", '"1x1,280"', "row 4, column input: the comma"),
         ("bias", "bais", "misspelling of 'bias'"),
         ("weight", "filter", "column weight: the header lacks"),
         ("groups", "count", "column count: it appears twice"),

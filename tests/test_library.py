@@ -156,3 +156,14 @@ def test_pytorch_tensors_come_back_as_tensors(device):
     assert_close(out.cpu().numpy(), expected)
     with pytest.raises(gt.Error, match="PyTorch"):
         kernel(inputs["x"])
+
+
+def test_a_kernel_loads_on_the_librarys_gpu_from_any_thread(standin):
+    standin(gpus=[["Tesla V100-SXM2-32GB", 70]] * 2, loads_on=1)
+    with gpu.import_cupy().cuda.Device(1):
+        lib = gt.load(None, "cuda")
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(lib.prepare, [DENSE]).result()
+        inputs = random_inputs(DENSE)
+        got = lib.bind(DENSE)(*(to_device("cuda", array) for array in inputs.values()))
+    assert_close(got, reference(DENSE, inputs))

@@ -219,3 +219,27 @@ def test_external_data_stays_inside_the_models_folder(cnn, tmp_path):
         path.write_bytes(model.SerializeToString())
         with pytest.raises(gt.Error, match="outside the model's folder"):
             gt.load_tasks(path, shapes={"x": (2, 3, 13, 13)})
+
+
+def test_older_opsets_fold_as_they_run(tmp_path):
+    net = Builder(11, x=[2, 3, 4])
+    constant = net.Dropout(net.Softmax(net.random(2, 3, 4, low=-3, high=3)))
+    backwards = net.Slice("x", [-100], [-1000], [2], [-1])
+    path = net.save(tmp_path / "m.onnx", net.Mul("x", constant), net.Concat(*["x", backwards] * 5, axis=-1))
+    assert_matches(gt.load(None, "offline"), path, x=(2, 3, 4))
+
+
+def test_an_index_out_of_range_is_refused(runner, tmp_path):
+    net = Builder(ids=[2])
+    model = onnx.load(net.save(tmp_path / "m.onnx", net.Gather(table := net.random(5, 3), "ids")))
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    onnx.save(model, tmp_path / "m.onnx")
+    run = gt.load(None, runner).model(tmp_path / "m.onnx").run
+    assert_close(run({"ids": np.array([-5, 4])})[0], table[[0, 4]])
+    with pytest.raises(gt.Error, match="indexes 5 rows"):
+        run({"ids": np.array([0, 5])})
+
+
+def test_a_model_is_refused_where_nothing_may_be_compiled(cnn, standin):
+    with pytest.raises(gt.Error, match="needs compile=True"):
+        gt.load(None, "cuda", compile=False).model(cnn)

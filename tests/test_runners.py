@@ -13,13 +13,14 @@ import pytest
 from support import ADD, DENSE, Scale, column, run_python
 
 import gputune as gt
-from gputune.cache import trim_cache
+from gputune.cache import trim_cache, write_cached
 from gputune.runner import gpu, jobs, nvml, nvrtc, timing
 from gputune.runner.base import Origin
 from gputune.runner.check import check_kernel
 from gputune.runner.pool import LocalPool, Slot
 from gputune.runner.requests import RequestQueue
 from gputune.runner.worker import allow
+from gputune.space import config_key
 from gputune.target import TARGETS
 from gputune.templates.operators import Operator
 from gputune.trial import Outcome, TrialError
@@ -129,6 +130,37 @@ def test_a_run_starts_by_timing_the_winners_again(standin, tmp_path, caplog, cli
         and "now takes" in caplog.text
     )
     assert cli("report", path, "-o", tmp_path / "r.html", "--fail-on-regression", 50)[0] == 3
+
+
+def test_a_night_with_no_free_memory_loses_nothing(standin, tmp_path, caplog):
+    path = tmp_path / "r.h5"
+    layer = gt.Dense((1, 512), (256, 512))
+    before = gt.tune(layer, path, 2, runner="cuda").tasks[0]
+    standin(free=400_000)  # enough for the self-test, and not for the weight
+    night = gt.tune(layer, path, 200, runner="cuda", strategy="replay-func")
+    assert night.tasks[0].seconds == before.seconds and 16 <= night.new_trials < 50 and "free memory" in caplog.text
+    standin(free=10**9)
+    after = gt.tune(layer, path, 4, runner="cuda")
+    assert after.new_trials == 2 and after.tasks[0].seconds <= before.seconds * 1.001
+    assert set(column(path, "failure")) == {"", "busy"}
+
+
+def test_a_winner_comes_back_after_it_was_timed_at_a_bad_moment(standin, tmp_path):
+    path = tmp_path / "r.h5"
+    first = gt.tune(ADD, path, 6, runner="cuda", strategy="replay-func").tasks[0]
+    standin(slowdown=10)
+
+    def later_trials_are_less_disturbed(event):
+        if event.kind == "round":
+            standin(slowdown=3)
+
+    gt.tune(ADD, path, 12, runner="cuda", strategy="replay-func", callback=later_trials_are_less_disturbed)
+    assert list(column(path, "seconds")).count(pytest.approx(10 * first.seconds)) >= 1
+    standin(slowdown=1)
+    gt.tune(ADD, path, 12, runner="cuda")
+    assert dict(zip(column(path, "config"), column(path, "seconds"), strict=True))[
+        config_key(first.config)
+    ] == pytest.approx(first.seconds)
 
 
 def test_warm_and_cold_timings_do_not_mix_and_repacking_is_timed_apart(standin, tmp_path):
@@ -293,3 +325,12 @@ def test_the_cache_is_trimmed_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUTUNE_CACHE_MB", "1")
     trim_cache()
     assert [path.exists() for path in files] == [True, False, True]
+
+
+def test_writing_to_the_cache_trims_it_now_and_then(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUTUNE_CACHE", str(tmp_path))
+    monkeypatch.setenv("GPUTUNE_CACHE_MB", "0")
+    (old := tmp_path / ("a" * 32 + ".so")).write_bytes(b"old")
+    os.utime(old, (0, 0))
+    write_cached(new := tmp_path / ("0" * 32 + ".so"), b"new")
+    assert list(tmp_path.iterdir()) == [new]

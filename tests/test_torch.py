@@ -1,5 +1,6 @@
 import copy
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,6 +12,7 @@ from gputune.store.series import all_series
 from gputune.trial import Outcome
 
 torch = pytest.importorskip("torch")
+from torch.nn.utils import prune  # noqa: E402
 from torch_models import resnet  # noqa: E402
 
 nn = torch.nn
@@ -142,3 +144,68 @@ def test_the_vendors_calls_pass_the_check_in_each_layout(workload, standin, monk
     watches, _ = vendor._vendor_watches(Gpu(), workload, Operator(workload).cases()[-1], cold=True)
     labels = [label for label, _ in vendor.implementations(workload, torch) if "cudnn" not in label]
     assert list(watches) == (["conv2d NCHW", "conv2d NHWC"] if workload.op == "conv2d" else labels)
+
+
+class Around(nn.Module):
+    def __init__(self, function, inputs=8):
+        super().__init__()
+        self.function, self.linear = function, nn.Linear(inputs, 8)
+        self.register_buffer("state", torch.zeros(2, 8))
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def remembers(self, x):
+    old = self.state.clone()
+    self.state.copy_(self.linear(x))
+    return old.flatten()
+
+
+def overwrites(self, x):
+    old = x.clone()
+    return self.linear(x.relu_()), old[0]
+
+
+def broadcasts(self, x):
+    return nn.functional.linear(x, self.linear.weight, self.linear.bias[:1])
+
+
+@pytest.mark.parametrize("function", [remembers, overwrites, broadcasts])
+def test_clones_that_matter_and_odd_biases_are_kept(function):
+    module = Around(function)
+    patched = gt.load(None, "offline").patch(module)
+    for x in torch.randn(2, 2, 8):
+        with torch.no_grad():
+            torch.testing.assert_close(patched(x.clone()), module(x.clone()), rtol=1e-4, atol=1e-4)
+
+
+def test_a_tiny_scale_is_not_folded_into_float16_weights():
+    module = Around(lambda self, x: self.linear(x) * self.state[0], 512).half()
+    module.state.fill_(1e-6)
+    x = 1000 * torch.randn(2, 512).half()
+    with torch.no_grad():
+        torch.testing.assert_close(gt.load(None, "offline").patch(module)(x), module(x), rtol=1e-2, atol=1e-6)
+
+
+def test_traces_follow_autocast_and_share_their_weights():
+    module, x = Around(lambda self, x, t: self.linear(x) * t), torch.randn(2, 8)
+    patched = gt.load(None, "offline").patch(Around(lambda self, x: self.linear(x)))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert patched(x).dtype == torch.bfloat16
+    assert patched(x).dtype == torch.float32
+    patched = gt.load(None, "offline").patch(module)
+    for rows in (1, 2):
+        assert_same(patched(x[:rows], 2.0), module, x[:rows], 2.0)
+    assert (len(patched._traces), len(patched._binder._tensors)) == (2, 2)
+    with pytest.raises(gt.Error, match="plain Python values"):
+        patched(x, x.numpy())
+
+
+def test_pruned_modules_are_traced_from_several_threads():
+    modules, x = [prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.5) for _ in range(3)], torch.randn(2, 8)
+    lib = gt.load(None, "offline")
+    with ThreadPoolExecutor(3) as threads:
+        results = list(threads.map(lambda module: lib.patch(module)(x), modules))
+    for got, module in zip(results, modules, strict=True):
+        torch.testing.assert_close(got, module(x).detach())

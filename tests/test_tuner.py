@@ -156,3 +156,12 @@ def test_bad_arguments_are_named(keywords):
 def test_tasks_whose_records_would_mix_are_refused():
     with pytest.raises(gt.Error, match="records would mix"):
         gt.tune([bowl_task(), bowl_task()])
+
+
+def test_an_objective_may_name_tasks_that_have_no_time():
+    hopeless = gt.FunctionTask("c", gt.Space({"a": [1, 2]}), lambda config: 1 / 0)
+    tasks = [bowl_task("a"), bowl_task("b"), hopeless]
+    result = gt.tune(tasks, objective=lambda times: times["a"] + 2 * times["b"] + times["c"], early_stopping=16)
+    assert result.stop_reason == "early_stopping" and result.tasks[2].dropped
+    with pytest.raises(gt.Error, match="KeyError: 'd'"):
+        gt.tune(tasks, objective=lambda times: times["d"])

@@ -195,7 +195,8 @@ class Library:
                 if not self._compile:
                     raise Error("compile=False needs a GPU: offline, kernels have to be built with the host compiler")
                 return HostDevice().load(kernel)
-            with trial_failures():
+            # A new thread starts on GPU 0, and a module belongs to the GPU that was current when it loaded.
+            with trial_failures(), self._gpu.cupy.cuda.Device(self._gpu.info.index):
                 if match._cubin:
                     return self._gpu.load_image(kernel, match._cubin)
                 if target.capability > max(nvrtc.architectures()):

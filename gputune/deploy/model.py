@@ -25,6 +25,11 @@ class Model:
     """Made by `Library.model`. It is prepared once for each set of input shapes: at once, where those are known."""
 
     def __init__(self, library: "Library", path: PathLike, shapes: Mapping[str, Sequence[int]] | None) -> None:
+        if not library._compile:
+            raise InputError(
+                "lib.model needs compile=True, as CuPy compiles the operators between the layers; "
+                "it does so when the model loads, if the shapes are known"
+            )
         self._library = library
         self._onnx = OnnxModel(path)
         if missing := self._onnx.missing_operators():
@@ -66,6 +71,12 @@ class _Plan:
             for node in graph.nodes
             if node in layers or node not in fused
         ]
+        # CuPy wraps an index that is out of range, so those that the caller gives are checked first.
+        self._indices = [
+            (node.inputs[1], (graph.values[node.inputs[0]].shape or ())[node.attributes.get("axis", 0)])
+            for node in graph.nodes
+            if node.op == "Gather" and node.inputs[1] in input_names
+        ]
         self._last_use = {name: index for index, (_, inputs, _) in enumerate(self._steps) for name in inputs}
         self._last_use |= dict.fromkeys(graph.outputs, -1)
         self._constants = {
@@ -79,6 +90,10 @@ class _Plan:
         for name, array in inputs.items():
             if array.dtype != self._input_values[name].dtype:
                 raise InputError(f"input {name!r} must be {self._input_values[name].dtype}, not {array.dtype}")
+        for name, size in self._indices:
+            indices = inputs[name].get() if hasattr(inputs[name], "get") else inputs[name]
+            if indices.min() < -size or indices.max() >= size:
+                raise InputError(f"input {name!r} indexes {size} rows, but spans {indices.min()} to {indices.max()}")
         if self._gpu is None:
             return [
                 np.array(output)
@@ -110,7 +125,7 @@ class _Plan:
         return array
 
     def _layer_step(self, graph: Graph, layer: Layer) -> Step:
-        fixed = layer.parameters(graph, np.asarray)
+        fixed = layer.parameters(graph)
         kernel = self._library.bind(
             layer.workload(graph), **{key: self._on_device(array) for key, array in fixed.items()}
         )
@@ -132,7 +147,14 @@ class _Plan:
             return self._matmul(graph, node), node.inputs, node.outputs
         given = [graph.constants.get(name) for name in settings]
         inputs = node.inputs[: len(node.inputs) - len(settings)]
-        return lambda *arrays: array_ops.run_node(self._xp, node, results, [*arrays, *given]), inputs, node.outputs
+
+        def run(*arrays: Any) -> list[Any]:
+            try:
+                return array_ops.run_node(self._xp, node, results, [*arrays, *given])
+            except (ValueError, IndexError) as error:
+                raise InputError(f"node {node.name!r} ({node.op}): {error}") from error
+
+        return run, inputs, node.outputs
 
     def _matmul(self, graph: Graph, node: Node) -> Callable[..., Sequence[Any]]:
         """A product of two activations, as a grouped 1 × 1 convolution: CuPy cannot capture cuBLAS in a graph."""

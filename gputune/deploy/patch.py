@@ -1,15 +1,18 @@
 """`lib.patch`: a PyTorch module whose fused layers call the tuned kernels."""
 
+import hashlib
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gputune.deploy.call import BoundKernel
 from gputune.errors import Error, InputError
 from gputune.frontend import torch_graph
 from gputune.frontend.fusion import Layer, fuse
 from gputune.frontend.graph import Graph
+from gputune.templates.reference import Array
 from gputune.wording import duration
 from gputune.workload import Workload
 
@@ -36,6 +39,7 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
         self._library = library
         self._original = (torch_graph.inference_copy(module),)  # in a tuple, so that it is not a submodule
         self._traces: dict[Any, Any] = {}
+        self._binder = _Binder(library)
         self._layers: list[PatchedLayer] | None = None
         self._tracing = threading.Lock()
         self.eval()
@@ -57,9 +61,14 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
         leaves, structure = torch.utils._pytree.tree_flatten((args, kwargs))
         key = (
             structure,
+            *(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")),
             *((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in leaves),
         )
-        if key not in self._traces:
+        try:
+            known = key in self._traces
+        except TypeError as error:
+            raise InputError(f"a patched module takes tensors and plain Python values: {error}") from error
+        if not known:
             with self._tracing:
                 if key not in self._traces:
                     self._traces[key] = self._rewrite(torch_graph.trace_call(self._original[0], args, kwargs))
@@ -78,7 +87,7 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
             )
             if reason is not None:
                 continue
-            kernel = _KernelCall(self._library, graph, layer, last.meta["val"])
+            kernel = _KernelCall(self._binder, graph, layer, last.meta["val"])
             module.add_submodule(f"gputune_{index}", kernel)
             with module.graph.inserting_before(last):
                 fx_nodes[layer.output] = module.graph.call_module(
@@ -105,16 +114,33 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
         return None
 
 
+class _Binder:
+    """Lets all traces share one copy of each folded weight, and of each repack."""
+
+    def __init__(self, library: "Library") -> None:
+        self._library = library
+        self._tensors: dict[Any, Any] = {}
+        self._kernels: dict[Any, BoundKernel] = {}
+
+    def bind(self, workload: Workload, fixed: dict[str, Array], device: Any) -> BoundKernel:
+        keys = {name: (array.shape, array.dtype, hashlib.sha256(array.data).digest()) for name, array in fixed.items()}
+        for name, key in keys.items():
+            if key not in self._tensors:
+                self._tensors[key] = torch.from_numpy(fixed[name]).to(device)
+        whole = (workload, *keys.items())
+        if whole not in self._kernels:
+            self._kernels[whole] = self._library.bind(workload, **{name: self._tensors[keys[name]] for name in keys})
+        return self._kernels[whole]
+
+
 class _KernelCall(torch.nn.Module):  # type: ignore[misc]
     """One layer. Its result has the strides that PyTorch's own would have, which later views rely on."""
 
-    def __init__(self, library: "Library", graph: Graph, layer: Layer, result: Any) -> None:
+    def __init__(self, binder: _Binder, graph: Graph, layer: Layer, result: Any) -> None:
         super().__init__()
-        fixed = layer.parameters(graph, lambda tensor: tensor.detach().cpu().double().numpy())
+        fixed = layer.parameters(graph)
         self.sources = layer.operands(fixed)
-        self._kernel = library.bind(
-            layer.workload(graph), **{key: torch.from_numpy(array).to(result.device) for key, array in fixed.items()}
-        )
+        self._kernel = binder.bind(layer.workload(graph), fixed, result.device)
         self._orders = [layer.axis_order(key) for key in self.sources]
         self._channels_last = layer.channels_last
         self._strides = result.stride()

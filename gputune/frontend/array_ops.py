@@ -59,6 +59,8 @@ def pooled_shape(attributes: dict[str, Any], shape: Shape) -> Shape:
         room = size + pads[axis] + pads[axis + rank] - (window[axis] - 1) * gap - 1
         count = room // step + 1
         sizes.append(count + bool(attributes.get("ceil_mode") and room % step and count * step < size + pads[axis]))
+    if min(sizes) < 1:
+        raise ValueError(f"the window {list(window)} does not fit an input of shape {list(shape)}")
     return (*shape[:2], *sizes)
 
 
@@ -156,8 +158,20 @@ def _slice(call: Call, x: Any, starts: Any = None, ends: Any = None, axes: Any =
         starts, ends, axes = call.get("starts"), call.get("ends"), call.get("axes")
     index = [slice(None)] * x.ndim
     for at, axis in enumerate(range(len(starts)) if axes is None else axes):
-        index[axis] = slice(int(starts[at]), int(ends[at]), 1 if steps is None else int(steps[at]))
+        # Going backwards from before the axis, ONNX starts at 0, where Python would take nothing.
+        index[axis] = slice(max(int(starts[at]), -x.shape[axis]), int(ends[at]), 1 if steps is None else int(steps[at]))
     return x[tuple(index)]
+
+
+def _concat(call: Call, *xs: Any) -> Any:
+    """cupy.concatenate uploads a table for more than 8 inputs, which a graph cannot capture."""
+    axis, start = call.get("axis") % xs[0].ndim, 0
+    shape = (*xs[0].shape[:axis], sum(x.shape[axis] for x in xs), *xs[0].shape[axis + 1 :])
+    result = call.xp.empty(shape, xs[0].dtype)
+    for x in xs:
+        result[(*[slice(None)] * axis, slice(start, start + x.shape[axis]))] = x
+        start += x.shape[axis]
+    return result
 
 
 def _split(call: Call, x: Any, sizes: Any = None) -> list[Any]:
@@ -239,7 +253,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Cast": lambda call, x: x,  # run_node gives each result its dtype
     "CastLike": lambda call, x, _: x,
     "Clip": _clip,
-    "Concat": lambda call, *xs: call.xp.concatenate(xs, call.get("axis")),
+    "Concat": _concat,
     "Div": _divide,
     "Elu": lambda call, x: call.xp.where(x < 0, call.get("alpha", 1.0) * call.xp.expm1(x), x),
     "Erf": _erf,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +55,8 @@ class Layer:
             if self.channels_last:
                 x, w = (image_shape("NHWC", shape[0], shape[1], shape[2:]) for shape in (x, w))
             return BroadcastAdd(x, w, dtype, self.activation)
+        if self.bias and graph.values[self.bias].shape != w[:1]:
+            raise InputError("its bias is not one value for each output channel")
         bias = self.bias is not None or any(node.op != "Mul" for node in self.folded)
         epilogue: dict[str, Any] = {
             "dtype": dtype,
@@ -79,16 +81,18 @@ class Layer:
             return None
         return (2, 3, 1, 0) if buffer == "w" and self.head.op == "Conv2d" else (0, 2, 3, 1)
 
-    def parameters(self, graph: Graph, to_numpy: Callable[[Any], Array]) -> dict[str, Array]:
-        """Whichever of w and bias are constant, with the folded nodes applied in float64, laid out for the kernel."""
+    def parameters(self, graph: Graph) -> dict[str, Array]:
+        """Whichever of w and bias are constant, with the folded nodes applied, laid out for the kernel."""
+        found = self.exact_parameters(graph)
+        if "w" in found and (order := self.axis_order("w")):
+            found["w"] = found["w"].transpose(order)
+        return {key: np.array(array, graph.values[self.output].dtype, order="C") for key, array in found.items()}
 
-        def constant(name: str) -> Array:
-            return to_numpy(graph.constants[name]).astype(np.float64)
-
+    def exact_parameters(self, graph: Graph) -> dict[str, Array]:
         names = {"w": self.head.inputs[1], "bias": self.bias}
-        found = {key: constant(name) for key, name in names.items() if name in graph.constants and name}
+        found = {key: graph.numbers(name) for key, name in names.items() if name in graph.constants and name}
         for node in self.folded:
-            given = [constant(name).reshape(-1) for name in node.inputs if name in graph.constants]
+            given = [graph.numbers(name).reshape(-1) for name in node.inputs if name in graph.constants]
             scale, shift = (given[0], None) if node.op == "Mul" else (np.ones(1), given[0])
             if node.op == "BatchNormalization":
                 gain, offset, mean, variance = given
@@ -97,16 +101,14 @@ class Layer:
             found["w"] = found["w"] * scale.reshape(-1, *[1] * (found["w"].ndim - 1))
             if "bias" in found or shift is not None:
                 found["bias"] = found.get("bias", np.zeros(len(found["w"]))) * scale + (0 if shift is None else shift)
-        if "w" in found and (order := self.axis_order("w")):
-            found["w"] = found["w"].transpose(order)
-        return {key: np.asarray(array, graph.values[self.output].dtype, order="C") for key, array in found.items()}
+        return found
 
 
 def fuse(graph: Graph) -> list[Layer]:
     """In the order of their first nodes. A node that no kernel can compute gets a note instead."""
     layers = [Layer([node]) for node in graph.nodes if node.op in ("Conv2d", "Dense") and _supported(graph, node)]
     for layer in layers:
-        while (node := graph.sole_reader(layer.output)) and _folds(graph, layer, node):
+        while (node := graph.sole_reader(layer.output)) and _folds(graph, layer, node) and _fits(graph, layer, node):
             layer.nodes.append(node)
             layer.folded.append(node)
     taken = {node for layer in layers for node in layer.nodes}
@@ -164,6 +166,17 @@ def _folds(graph: Graph, layer: Layer, node: Node) -> bool:
         return False
     shape = graph.values[others[0]].shape or ()
     return all(size == 1 for at, size in enumerate(shape, len(value.shape) - len(shape)) if at != axis)
+
+
+def _fits(graph: Graph, layer: Layer, node: Node) -> bool:
+    """Whether the parameters stay within float16's normal range once the node is folded in."""
+    if graph.values[layer.output].dtype != "float16" or getattr(
+        graph.constants[layer.head.inputs[1]], "is_meta", False
+    ):
+        return True
+    folded, limits = Layer(layer.nodes, [*layer.folded, node]).exact_parameters(graph), np.finfo(np.float16)
+    typical = np.abs(folded["w"]).mean()
+    return not 0 < typical < float(limits.tiny) and all(np.abs(a).max() <= float(limits.max) for a in folded.values())
 
 
 def _depths(graph: Graph) -> dict[str, int]:

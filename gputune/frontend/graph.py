@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from gputune.templates.reference import Array
 from gputune.workload import Shape
 
 
@@ -43,6 +46,11 @@ class Graph:
             for name in node.inputs:
                 readers[name].append(node)
         return readers
+
+    def numbers(self, constant: str) -> Array:
+        """In float64, on the host."""
+        value = self.constants[constant]
+        return np.asarray(value.detach().cpu().double().numpy() if hasattr(value, "detach") else value, np.float64)
 
     def readers(self, value: str) -> list[Node]:
         """Nothing for an output of the network, which cannot be fused away."""

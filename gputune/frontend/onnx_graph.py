@@ -15,8 +15,11 @@ from gputune.frontend.onnx_file import import_onnx, opset_of, read_model, requir
 from gputune.workload import Shape
 
 LOWERED = ("Conv", "Gemm", "MatMul", "Sum", "Relu", "Identity", "Dropout", "Swish")
-# Folded without onnx's reference evaluator, which is slow to start.
-COMMON_FOLDS = ("Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Concat", "Gather", "Transpose", "Cast")
+# Folded without onnx's reference evaluator, which is slow to start, and lacks the last three's older opsets.
+COMMON_FOLDS = (
+    *("Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Concat", "Gather", "Transpose", "Cast"),
+    *("Softmax", "LogSoftmax", "Clip"),
+)
 SMALL = 256  # elements of a constant that shape inference gets to see
 
 
@@ -170,7 +173,9 @@ class _Lowering:
         if node.op in ("Shape", "Size") and shape is not None:
             sizes = shape[attributes.get("start", 0) : attributes.get("end")]
             self.constant(node.outputs[0], np.array(sizes if node.op == "Shape" else math.prod(shape), np.int64))
-        elif _foldable(proto) and all(name in graph.constants for name in inputs if name) and node.op != "Identity":
+        elif node.op in ("Identity", "Dropout"):
+            self._lower(node)
+        elif _foldable(proto) and all(name in graph.constants for name in inputs if name):
             self._fold(proto, node)
         else:
             self._lower(node)

@@ -22,6 +22,7 @@ MAX_ROWS = 20_000
 MAX_TITLE_ROWS = 50
 DELIMITERS = ",;\t|"
 TOTALS = ("total", "totals", "subtotal", "grand_total")  # a row that starts with one only adds up the others
+OTHER_NAMES = {"dtype": ("data_type", "datatype"), "padding": ("pads",), "layout": ("data_format", "data_layout")}
 BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null")
 
 
@@ -70,7 +71,9 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> l
         )
         if (cells[0].startswith("#") and len(row.cells) <= 1) or [_column_name(cell) for cell in cells] == columns:
             continue  # a comment, or the header again
-        if word(next(filter(None, cells)).rstrip(":")) in TOTALS:
+        label = next(filter(None, cells))
+        words = [cell for column, cell in row.cells.items() if column in required and cell[0].isalpha()]
+        if word(label.rstrip(":")) in TOTALS and words in ([], [label]):  # with an op, it is a layer named so
             continue
         if any(cells[len(columns) :]):
             raise row.error(
@@ -166,13 +169,18 @@ def _columns(row: Row, header: Sequence[str], required: Sequence[str], known: Se
 
 
 def _resembles(column: str, names: Sequence[str]) -> str | None:
-    """A slip of a letter or two, or a shortened or lengthened name, such as pad or stride_h."""
+    """A slip of a letter or two, or a shortened or lengthened name, such as pad, stride_h or has_bias."""
     for name in names:
         if sorted(column) == sorted(name) or (len(column) >= 3 and name.startswith(column)):
             return name
         if re.fullmatch(rf"{name}(s|_.{{1,5}})", column) and name != "name":
             return name
-    close = difflib.get_close_matches(column, [name for name in names if name != "name"], 1, 0.75)
+        if name in column.split("_") and name not in ("name", "count"):  # "parameter count" is a note
+            return name
+        one_letter = len(column) == len(name) and sum(a != b for a, b in zip(column, name, strict=True)) == 1
+        if (one_letter and name != "name") or column in OTHER_NAMES.get(name, ()):
+            return name
+    close = difflib.get_close_matches(column, [name for name in names if name != "name"], 1, 0.8)
     return close[0] if close else None
 
 
@@ -211,6 +219,8 @@ def integers(text: str) -> tuple[int, ...]:
         inner = inner[1:-1].strip().removesuffix(",")
     if inner.lower() in ("", "scalar"):
         return ()
+    if "," in inner and re.search(r"[xX×*]", inner):
+        raise ValueError(f"the comma in {text!r} could part two numbers or lie within one; write it like 1x1280")
     try:
         return tuple(integer(part) for part in re.split(r"\s*[xX×*,;]\s*|\s+", inner))
     except ValueError as error:

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,9 @@ from gputune.frontend.graph import Graph, Node, Value
 ACTIVATIONS = {"relu": "relu", "relu6": "relu6", "silu": "silu", "gelu": "gelu", "hardtanh": "relu6", "clamp": "relu6"}
 ELEMENTWISE = {"add": "Add", "mul": "Mul", "div": "Div", "sigmoid": "Sigmoid", "erf": "Erf"}
 VIEWS = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "getitem", "contiguous")
+IDENTITIES = ("dropout", "feature_dropout", "clone", "detach", "alias")
+
+_TRACING = threading.RLock()  # torch.export keeps its state in globals
 
 
 @dataclass
@@ -25,7 +29,18 @@ class Traced:
 def inference_copy(module: Any) -> Any:
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"a torch.nn.Module is needed, not {type(module).__name__}")
-    return copy.deepcopy(module).eval().requires_grad_(False)
+    # Pruning and weight_norm leave tensors that are computed from parameters, which deepcopy refuses.
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(module, computed).eval().requires_grad_(False)
+    except Exception as error:
+        kind = "a TorchScript module cannot be traced" if isinstance(module, torch.jit.ScriptModule) else error
+        raise InputError(f"cannot make an inference copy of the module: {kind}") from error
 
 
 def call_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -43,23 +58,46 @@ def trace(module: Any, example_inputs: Any) -> Traced:
 def trace_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     # Each argument gets a tensor of its own, or the trace would treat one that is passed twice as one input for good.
     args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach(), (args, kwargs))
+    with _TRACING:
+        traced = _exported(module, args, kwargs)
+    lowering = _Lowering(traced)
+    for node in list(traced.graph.nodes):
+        lowering.add(node)
+    return Traced(traced, lowering.graph)
+
+
+def _exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # The attention fast path would hide a transformer layer's linear layers inside one operator.
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.no_grad():
             # An empty table only makes in-place operators functional.
-            traced = torch.export.export(module, args, kwargs, strict=False).run_decompositions({}).module()
+            return torch.export.export(module, args, kwargs, strict=False).run_decompositions({}).module()
     except Exception as error:
         raise InputError(
             f"torch.export cannot trace the module on these inputs: {type(error).__name__}: {error}"
         ) from error
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-    lowering = _Lowering(traced)
-    for node in list(traced.graph.nodes):
-        lowering.add(node)
-    return Traced(traced, lowering.graph)
+
+
+def _op(node: Any) -> str:
+    return str(getattr(node.target, "overloadpacket", node.target).__name__) if node.op == "call_function" else ""
+
+
+def _mutates(node: Any) -> bool:
+    return hasattr(node.target, "_schema") and bool(node.target._schema.is_mutable)
+
+
+def _escapes(node: Any) -> bool:
+    """Whether the value's memory is returned or written back, as it is or through views."""
+
+    def is_view(user: Any) -> bool:
+        returns = user.target._schema.returns if hasattr(user.target, "_schema") else []
+        return _op(user) in (*VIEWS, *IDENTITIES) or any(value.alias_info for value in returns)
+
+    return any(user.op == "output" or _mutates(user) or (is_view(user) and _escapes(user)) for user in node.users)
 
 
 def _is_channels_last(tensor: Any) -> bool:
@@ -97,10 +135,10 @@ class _Lowering:
             graph.outputs = inputs
         elif node.op == "get_attr":
             # A buffer that the module writes to is no constant.
-            if not any(getattr(user.target, "_schema", None) and user.target._schema.is_mutable for user in node.users):
+            if not any(map(_mutates, node.users)):
                 self.constant(node.name, operator.attrgetter(node.target)(self.module))
         elif node.op == "call_function":
-            op = getattr(node.target, "overloadpacket", node.target).__name__
+            op = _op(node)
             random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             if inputs and all(name in graph.constants for name in inputs) and not random:
                 args, kwargs = torch.fx.node.map_arg(
@@ -125,9 +163,7 @@ class _Lowering:
         )
 
     def _is_alias(self, node: Any, op: str) -> bool:
-        if op not in ("dropout", "feature_dropout", "clone", "detach", "alias") or any(
-            user.op == "output" for user in node.users
-        ):
+        if op not in IDENTITIES or _escapes(node):
             return False
         return not self._arguments(node).get("train") and node.meta["val"].stride() == node.args[0].meta["val"].stride()
 

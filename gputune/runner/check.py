@@ -75,7 +75,9 @@ def compare(output: Array, case: Case, tolerance: Tolerance) -> None:
         if tolerance == (0, 0):
             wanted = wanted.astype(got.dtype)
         with np.errstate(invalid="ignore"):
-            right = (part == wanted) | (np.abs(part - wanted) <= absolute + relative * np.abs(wanted))
+            right = np.abs(part - wanted) <= absolute + relative * np.abs(wanted)
+        if not (finite := np.isfinite(wanted)).all():  # any error would be within the tolerance of an infinity
+            right = np.where(finite, right, (part == wanted) | (np.isnan(part) & np.isnan(wanted)))
         if not right.all():
             first = int(np.argmin(right))
             position = [int(i) for i in np.unravel_index(start + first, output.shape)]

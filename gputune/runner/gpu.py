@@ -127,8 +127,10 @@ def trial_failures() -> Iterator[None]:
     try:
         yield
     except cuda.memory.OutOfMemoryError as error:
-        raise TrialError(Failure.MEMORY, str(error)) from error
+        raise TrialError(Failure.BUSY, str(error)) from error
     except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+        if "OUT_OF_MEMORY" in str(error) or "MemoryAllocation" in str(error):
+            raise TrialError(Failure.BUSY, str(error)) from error
         refused = "OUT_OF_RESOURCES" in str(error) or "INVALID_VALUE" in str(error)
         raise TrialError(Failure.LAUNCH if refused else Failure.FAULT, str(error)) from error
 

@@ -22,6 +22,7 @@ from gputune.trial import Failure, TrialError
 
 T = TypeVar("T")
 
+LONGEST_WAIT = 20 * 86400  # poll takes milliseconds in a C int
 SETUP_SECONDS = 600.0  # for anything but a candidate kernel: imports, compiling, references
 
 _parent: Connection | None = None  # set in a worker process
@@ -75,7 +76,7 @@ class Worker:
         limit = SETUP_SECONDS
         try:
             self._connection.send_bytes(packed)
-            while self._connection.poll(limit):
+            while self._connection.poll(limit and min(limit, LONGEST_WAIT)):
                 kind, value = self._connection.recv()
                 if kind == "result":
                     return value

@@ -81,11 +81,23 @@ class Gradient:
         ) / step
 
 
+class _Times(dict[str, float]):
+    """A task with no time is left out. An objective that asks for it by name gets nothing to add, and no error."""
+
+    names: set[str]
+
+    def __missing__(self, name: str) -> float:
+        if name not in self.names:
+            raise KeyError(name)
+        return 0.0
+
+
 def total(tasks: Sequence[Progress], objective: Objective | None, changed: Mapping[str, float] | None = None) -> float:
     """The objective over the tasks that have a time; by default, the network's latency."""
     if objective is None:
         return sum(task.count * task.best for task in tasks if task.best is not None)
-    times = {task.name: task.best for task in tasks if task.best is not None} | dict(changed or {})
+    times = _Times({task.name: task.best for task in tasks if task.best is not None} | dict(changed or {}))
+    times.names = {task.name for task in tasks}
     try:
         value = float(objective(times))
     except Exception as error:

@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 from gputune.files import PathLike
 from gputune.space import Config, config_key
 from gputune.store.file import RecordFile
-from gputune.store.record import MAX_MESSAGE, Record, to_json
+from gputune.store.record import BLOCKED, MAX_MESSAGE, Record, to_json
 from gputune.store.table import Table
-from gputune.trial import Outcome
+from gputune.trial import Failure, Outcome
 
 MOST_UNSAVED = 8
 SAVE_SECONDS = 0.05  # quick trials share a write to the disk
@@ -36,7 +36,7 @@ class RunLog:
         host, gpu_uuid, driver = outcome.gpu or (socket.gethostname(), "", "")
         record = replace(
             base,
-            kind=kind,
+            kind=BLOCKED if outcome.failure == Failure.BUSY else kind,
             config="" if config is None else config_key(config),
             seconds=_or_nan(outcome.seconds),
             spread=_or_nan(outcome.spread),

@@ -8,6 +8,7 @@ from typing import Any
 
 TRIAL = "trial"
 RETIME = "retime"  # a leader, timed again
+BLOCKED = "blocked"  # the GPU had no room for a trial or a retiming; a later run may try it again
 VENDOR = "vendor"  # cuDNN's or cuBLAS's time
 DROP = "drop"  # the task was dropped; the message says why
 

@@ -89,6 +89,13 @@ class Series:
         chosen = self.standing if rows is None else rows
         return [(config_from_key(self.table.text("config", row)), optional(seconds[row])) for row in chosen]
 
+    def champions(self, count: int) -> list[str]:
+        """The configs with the fastest retimings ever, whatever has been measured since."""
+        rows = self.timings[self.table.equals("kind", RETIME)[self.timings]]
+        rows = rows[np.argsort(self.table.columns["seconds"][rows], kind="stable")]
+        _, first = np.unique(self.table.columns["config"][rows], return_index=True)
+        return [self.table.text("config", row) for row in rows[np.sort(first)[:count]]]
+
     @property
     def default_seconds(self) -> float | None:
         rows = (row for row in self.standing if self.table.text("config", row) == self.latest.default_config)

@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import inspect
+import numbers
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -53,13 +55,16 @@ class UserKernel(Tunable):
         self.template = template
         self.name = identifier("a template's name", getattr(template, "name", None))
         self.identity = {"op": "custom", "name": self.name}
+        for member in ("flops", "rtol", "atol"):
+            if not isinstance(value := getattr(template, member), numbers.Real) or not 0 <= float(value) < np.inf:
+                raise InputError(f"template {self.name}: {member} must be a finite number of at least 0, not {value!r}")
         self.flops = template.flops
         space, default = getattr(template, "space", None), getattr(template, "default", None)
         if not isinstance(space, Space) or not isinstance(default, Mapping) or default not in space:
             raise InputError(f"template {self.name} needs a `space`, and a `default` config that lies in it")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._pickled,)
+        return _unpickled, (self._pickled, self.fingerprint)
 
     @cached_property
     def _pickled(self) -> bytes:
@@ -73,7 +78,14 @@ class UserKernel(Tunable):
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(repr(self.render(self.default())).encode()).hexdigest()[:16]
+        """It covers the check too: a corrected reference overturns what the records say of each config."""
+        template = self.template
+        parts: list[object] = [self.render(self.default()), float(template.rtol), float(template.atol)]
+        for name in ("reference", "inputs"):
+            if getattr(type(template), name) is not getattr(Template, name):
+                with contextlib.suppress(OSError, TypeError):  # typed at a prompt, it has no source
+                    parts.append(inspect.getsource(getattr(template, name)))
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
     def space(self, target: Target) -> Space:
         return self.template.space
@@ -111,7 +123,10 @@ class UserKernel(Tunable):
 
     def work(self, config: Config, target: Target) -> list[Work]:
         """All that the launches reveal: each moves its buffers once, spread evenly over its threads."""
-        kernel = self.render(config)
+        try:
+            kernel = self.render(config)
+        except InputError:
+            kernel = self.render(self.default())  # the search may rank it; its trial will fail with the cause
         launches = [launch for launch in kernel.launches if not launch.once]
         described = []
         for launch in launches:
@@ -141,5 +156,7 @@ class UserKernel(Tunable):
         return self.render(self.default()).output
 
 
-def _unpickled(data: bytes) -> UserKernel:
-    return UserKernel(cloudpickle.loads(data))
+def _unpickled(data: bytes, fingerprint: str) -> UserKernel:
+    kernel = UserKernel(cloudpickle.loads(data))
+    kernel.fingerprint = fingerprint  # a worker may lack the source file
+    return kernel

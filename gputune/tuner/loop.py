@@ -16,10 +16,11 @@ from gputune.scheduler.progress import GIVE_UP_TRIALS
 from gputune.space import Config, config_key
 from gputune.store.log import RunLog
 from gputune.store.record import DROP, RETIME, TRIAL
-from gputune.trial import Outcome
+from gputune.trial import Failure, Outcome
 from gputune.tuner.state import TaskState
 
 LEADERS = 3  # timed again, side by side, before a winner is named
+GIVE_UP_BLOCKED = 16  # trials in a row that found too little free memory
 RETIME_PASSES = 16
 RETIME_SHARE = 0.1  # of a time limit, at most, is kept for that
 RETIME_SECONDS = 3  # for each task
@@ -190,9 +191,9 @@ class Loop:
     def _settle(self, round: Round) -> None:
         round.state.settle(round.configs)
         self._review(round.state)
-        timed = [state.progress for state in self.states if state.progress.best is not None]
-        if self.limits.early_stopping and timed:
-            standing = (len(timed), -total(timed, self.objective))
+        tasks = [state.progress for state in self.states]
+        if self.limits.early_stopping and (timed := sum(task.best is not None for task in tasks)):
+            standing = (timed, -total(tasks, self.objective))
             if standing > self._best_total:
                 self._best_total, self._last_gain = standing, self.trials
 
@@ -201,6 +202,9 @@ class Loop:
         progress, patience = state.progress, self.limits.task_early_stopping
         if patience and progress.best is not None and len(progress.curve) - progress.last_gain >= patience:
             state.closed = "early_stopping"
+        if state.blocked_in_a_row >= GIVE_UP_BLOCKED and not state.closed:
+            state.closed = "exhausted"
+            log.warning("%s stops for this run, as the GPU has too little free memory for it", state.name)
         if not state.dropped and (reason := obstacle or state.drop_reason()):
             state.dropped = reason
             log.warning("Dropped %s: %s", state.name, reason)
@@ -229,17 +233,17 @@ class Loop:
                 state = waiting.pop(future)
                 for config, outcome in zip(configs[state], future.result(), strict=True):
                     before = state.outcomes[config_key(config)].seconds
-                    if outcome.failure:
-                        log.warning("%s: a leader now fails (%s: %s)", state.name, outcome.failure, outcome.message)
-                    elif (
-                        warn
-                        and config == configs[state][0]
-                        and before
-                        and outcome.seconds
-                        and outcome.seconds > 1.1 * before
-                    ):
-                        log.warning(
-                            "%s: its winner took %.3g s, and now takes %.3g s", state.name, before, outcome.seconds
-                        )
-                    self.run_log.add(state.base, RETIME, config, state.note(config, outcome, leader=True))
+                    _warn_of_change(state.name, before if warn and config == configs[state][0] else None, outcome)
+                    if outcome.failure != Failure.BUSY:
+                        outcome = state.note(config, outcome, leader=True)
+                    self.run_log.add(state.base, RETIME, config, outcome)
                 state.progress.revise(state.best)
+
+
+def _warn_of_change(name: str, before: float | None, now: Outcome) -> None:
+    if now.failure == Failure.BUSY:
+        log.warning("%s: a leader keeps its old time, as the GPU has too little free memory (%s)", name, now.message)
+    elif now.failure:
+        log.warning("%s: a leader now fails (%s: %s)", name, now.failure, now.message)
+    elif before and now.seconds and now.seconds > 1.1 * before:
+        log.warning("%s: its winner took %.3g s, and now takes %.3g s", name, before, now.seconds)

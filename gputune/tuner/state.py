@@ -5,7 +5,7 @@ import math
 import numbers
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 
 from gputune.errors import InputError
@@ -20,6 +20,7 @@ from gputune.task import FunctionTask, Task, tunable_of
 from gputune.templates.tunable import Tunable
 from gputune.trial import DEFAULT, MEASURED, Failure, Outcome
 
+CHAMPIONS = 2
 ASK_ATTEMPTS = 3  # for a strategy that proposes nothing new
 
 
@@ -78,6 +79,8 @@ class TaskState:
         self.outcomes: dict[str, Outcome] = {}  # the latest, by config
         self.contenders: dict[str, float] = {}  # the times of those that can win: kernels need their source kept
         self._timed_in_this_run: set[str] = set()
+        self._champions: list[str] = []  # the configs with the fastest retimings of any earlier run
+        self.blocked_in_a_row = 0
         self.seeds: list[Config] = [self.tunable.default()] if self.tunable else []  # tried before any search
         self.dropped: str | None = None
         self.closed: str | None = None  # "exhausted" or "early_stopping"
@@ -111,6 +114,7 @@ class TaskState:
                 self.contenders[key] = seconds
             self.search._taken.add(fingerprint(config))
             self._learn(config, seconds)
+        self._champions = series.champions(CHAMPIONS)
         # Otherwise every night would start by drawing the first night's samples again.
         self.search.rng.seed(f"{self._seed} {self.base.workload} {len(self.outcomes)}")
 
@@ -128,8 +132,9 @@ class TaskState:
 
         accept(self.seeds)
         for _ in range(ASK_ATTEMPTS):
-            asked = list(self.strategy.ask(self.search, count - len(batch))) if len(batch) < count else []
-            if not all(isinstance(config, dict) for config in asked):
+            asked = self.strategy.ask(self.search, count - len(batch)) if len(batch) < count else []
+            asked = list(asked) if isinstance(asked, Iterable) else asked
+            if not isinstance(asked, list) or not all(isinstance(config, dict) for config in asked):
                 raise InputError(f"a strategy's ask must return a list of dicts, not {asked!r}")
             accept(asked)
             if not asked:
@@ -151,6 +156,7 @@ class TaskState:
         """Take in a result. Returns it as it is to be stored: only leaders keep their source."""
         key, best = config_key(config), self.best
         self.contenders.pop(key, None)
+        self.blocked_in_a_row = self.blocked_in_a_row + 1 if outcome.failure == Failure.BUSY else 0
         if outcome.seconds is not None:
             self._timed_in_this_run.add(key)
         checked = self.function is not None or outcome.kernel is not None
@@ -169,22 +175,21 @@ class TaskState:
             self._learn(config, self.outcomes[config_key(config)].seconds)
 
     def leaders(self, count: int) -> list[Config]:
-        """The fastest among those that can win and those of this run, or failing both, among all."""
+        """The fastest among those that can win and those of this run, or failing both, among all.
+
+        The champions follow, or a bad moment while they were timed would unseat them for good.
+        """
         keys = (self.contenders.keys() | self._timed_in_this_run) or self.outcomes.keys()
         timed = sorted((seconds, key) for key in keys if (seconds := self.outcomes[key].seconds) is not None)
-        return [config_from_key(key) for _, key in timed[:count]]
+        champions = [key for key in self._champions if key in self.contenders]
+        return [config_from_key(key) for key in dict.fromkeys([*(key for _, key in timed[:count]), *champions])]
 
     def drop_reason(self) -> str | None:
         """Why the task has no valid schedule, once that is settled."""
         if self.progress.pending or any(outcome.seconds is not None for outcome in self.outcomes.values()):
             return None
         if not self.outcomes:
-            empty = self.search.space.sample(random.Random(0)) is None
-            return self.closed and (
-                "its space is empty: no config was found that passes the constraints"
-                if empty
-                else "the strategy proposed no config"
-            )
+            return self.closed and self._why_untried()
         if not (self.closed or len(self.outcomes) >= GIVE_UP_TRIALS):
             return None
         failures = Counter(outcome.failure for outcome in self.outcomes.values())
@@ -210,6 +215,17 @@ class TaskState:
             default_seconds=self.outcomes.get(self.base.default_config, Outcome()).seconds,
             check=(self.outcomes[winner].check or None) if winner else None,
         )
+
+    def _why_untried(self) -> str:
+        space = self.search.space
+        if space.sample(random.Random(0)) is not None:
+            return "the strategy proposed no config"
+        if space.configs() is None:
+            return (
+                "its space is empty, or too sparse to sample: no random config passed the constraints; "
+                "list the valid ones with Space.from_configs"
+            )
+        return "its space is empty: no config passes the constraints"
 
     def _learn(self, config: Config, seconds: float | None) -> None:
         self.progress.add(seconds)

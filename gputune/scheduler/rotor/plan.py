@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +73,7 @@ class Plan:
 class BudgetError(InputError):
     """No schedule fits."""
 
-    def __init__(self, message: str, smallest_bytes: int | None = None) -> None:
+    def __init__(self, message: str, smallest_bytes: int = 0) -> None:
         super().__init__(message)
         self.smallest_bytes = smallest_bytes
 
@@ -94,23 +94,38 @@ def plan_checkpoints(
         )
     solve = _solver(one_of("solver", solver, ("auto", "c", "python")))
     chain = _in_slots(listed, held, budget, slots)
+    keep_all = _keep_all(listed, held)
     if budget < held or _fewest_slots(chain) > slots:
-        smallest = _smallest_budget(listed, held, slots)
-        advice = (
-            f"the smallest that works is {smallest} bytes" if smallest else f"{slots} slots are too few for any budget"
+        if keep_all.peak_bytes <= budget:
+            return keep_all
+        smallest = min(_smallest_budget(listed, held, slots) or keep_all.peak_bytes, keep_all.peak_bytes)
+        raise BudgetError(
+            f"no schedule fits a budget of {budget} bytes; the smallest that works is {smallest} bytes", smallest
         )
-        raise BudgetError(f"no schedule fits a budget of {budget} bytes; {advice}", smallest)
 
     tables = solve(chain, slots)
     steps, times = _steps(chain, tables, slots), tables.cost[0, -1]
     faster = [m for m in range(slots + 1) if times[m] < (times[m - 1] * (1 - 1e-12) if m else math.inf)]
     trade_off = {_peak_bytes(listed, held, _steps(chain, tables, m)): float(times[m]) for m in faster}
+    if keep_all.peak_bytes <= budget and len(steps) > len(keep_all.steps):
+        return replace(keep_all, trade_off=_frontier(trade_off | dict(keep_all.trade_off)))
     return Plan(
         seconds=float(times[slots]),
         peak_bytes=_peak_bytes(listed, held, steps),
         steps=steps,
         trade_off=_frontier(trade_off),
     )
+
+
+def _keep_all(stages: Sequence[Stage], held: int) -> Plan:
+    """The plan that recomputes nothing, judged in bytes: rounding to slots can hide that it fits."""
+    order = range(len(stages))
+    steps = (*(Step("forward_all", at) for at in order), *(Step("backward", at) for at in reversed(order)))
+    seconds = 0.0
+    for stage in reversed(stages):  # summed as the solvers do
+        seconds = stage.forward + stage.backward + seconds
+    peak = _peak_bytes(stages, held, steps)
+    return Plan(seconds=seconds, peak_bytes=peak, steps=steps, trade_off=((peak, seconds),))
 
 
 def _solver(name: str) -> Any:

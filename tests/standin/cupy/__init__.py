@@ -85,6 +85,8 @@ class ndarray(np.ndarray):
 
 
 def empty(shape, dtype):
+    if np.prod(shape) * np.dtype(dtype).itemsize > settings().get("free", np.inf):
+        raise cuda.memory.OutOfMemoryError("Out of memory")
     return HostDevice().empty(shape, dtype).view(ndarray)
 
 
@@ -107,6 +109,7 @@ class RawModule:
         assert (code is None) != (path is None) and isinstance(options, tuple) and isinstance(code or path, str)
         self._code = code or self._source_of(Path(path).read_bytes())
         self._options = options
+        assert cuda.runtime.getDevice() == settings().get("loads_on", cuda.runtime.getDevice())
 
     @staticmethod
     def _source_of(cubin):

@@ -61,6 +61,13 @@ class Device:
     def use(self):
         _state.device = self._index
 
+    def __enter__(self):
+        self._before = runtime.getDevice()
+        self.use()
+
+    def __exit__(self, *details):
+        _state.device = self._before
+
     @property
     def pci_bus_id(self):
         return f"0000:0{self._index}:00.0"
