@@ -28,15 +28,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path, metavar="TABLES_DIR")
     parser.add_argument("--seeds", type=int, default=18)
+    parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
-    means = {}
+    means, seeds = {}, range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     with ProcessPoolExecutor() as pool:
         for scheduler in ("gradient", "round-robin"):
-            runs = list(
-                pool.map(
-                    excess, itertools.repeat(arguments.tables), itertools.repeat(scheduler), range(arguments.seeds)
-                )
-            )
+            runs = list(pool.map(excess, itertools.repeat(arguments.tables), itertools.repeat(scheduler), seeds))
             means[scheduler] = statistics.fmean(runs)
             print(f"{scheduler}: {means[scheduler]:.1%} ± {statistics.stdev(runs) / len(runs) ** 0.5:.1%}")
     print(f"ratio: {means['gradient'] / means['round-robin']:.2f}")

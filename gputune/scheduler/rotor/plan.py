@@ -15,6 +15,7 @@ from gputune.scheduler.rotor.tables import Chain, Tables
 MAX_TABLE_BYTES = 2 * 2**30
 MAX_STAGES = 1000
 MAX_BYTES = 2**50
+TRADE_OFF_POINTS = 64  # each takes a plan of its own to work out
 
 
 def _amount(name: str, value: Any) -> Any:
@@ -106,6 +107,7 @@ def plan_checkpoints(
     tables = solve(chain, slots)
     steps, times = _steps(chain, tables, slots), tables.cost[0, -1]
     faster = [m for m in range(slots + 1) if times[m] < (times[m - 1] * (1 - 1e-12) if m else math.inf)]
+    faster = [faster[at] for at in np.unique(np.linspace(0, len(faster) - 1, TRADE_OFF_POINTS).round().astype(int))]
     trade_off = {_peak_bytes(listed, held, _steps(chain, tables, m)): float(times[m]) for m in faster}
     if keep_all.peak_bytes <= budget and len(steps) > len(keep_all.steps):
         return replace(keep_all, trade_off=_frontier(trade_off | dict(keep_all.trade_off)))
