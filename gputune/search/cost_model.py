@@ -44,6 +44,7 @@ class CostModel:
         timed = np.array([seconds is not None for _, seconds in trials])
         ranks = np.full(len(trials), FAILURE_RANK)
         ranks[timed] = transfer.standings([seconds for _, seconds in trials if seconds is not None])
+        ranks = np.sqrt(ranks)  # differences among the fast configs matter more than those among the slow
         y = (ranks - ranks.mean()) / (ranks.std() or 1)
         self._best = float(y.min())
 
