@@ -39,6 +39,11 @@ def check(operator, config, gpu=None):
     assert np.array_equal(device.download(buffers.arrays["y"]), first), "a second call on the same buffers differs"
 
 
+def test_the_order_of_the_knobs_does_not_change_the_source():
+    operator = Operator(gt.Dense((64, 64), (64, 64)))
+    assert operator.render(dict(reversed(operator.default().items()))) == operator.render(operator.default())
+
+
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize(("op", "variant"), VARIANTS)
 def test_any_valid_config_is_right(op, variant, seed, gpu):

@@ -73,7 +73,8 @@ class Operator(Tunable):
         return self.variants[config["variant"]].problem(config, target)
 
     def render(self, config: Config) -> Kernel:
-        return self.variants[config["variant"]].render(config)
+        # One text for a config, in whatever order the search or the records list its knobs.
+        return self.variants[config["variant"]].render(dict(sorted(config.items())))
 
     def work(self, config: Config, target: Target) -> list[Work]:
         return self.variants[config["variant"]].work(config, target)

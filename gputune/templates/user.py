@@ -95,7 +95,8 @@ class UserKernel(Tunable):
 
     def render(self, config: Config) -> Kernel:
         try:
-            kernel = self.template.render(dict(config))
+            # In the space's order, so that a config from the records renders as it did in its trial.
+            kernel = self.template.render({knob: config[knob] for knob in self.template.space.knobs if knob in config})
         except Exception as error:
             raise InputError(f"template {self.name} raised {type(error).__name__}: {error} for {config}") from error
         if not isinstance(kernel, Kernel):
