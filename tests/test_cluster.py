@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 import time
 
 import pytest
@@ -116,3 +117,16 @@ def test_a_higher_priority_overtakes_and_equal_ones_keep_their_order(pool, tmp_p
     order = (tmp_path / "order").read_text().split()
     assert order.index("urgent") <= 2  # Dask hands a worker one job ahead
     assert [name for name in order if name != "urgent"] == ["busy", *(f"night{index}" for index in range(6))]
+
+
+def test_a_result_that_never_arrives_holds_up_no_other_run(pool, monkeypatch):
+    client, start_worker = pool
+    start_worker()
+    stuck, other = (cluster.ClusterPool(cluster.Members(client, None, "worker"), 0) for _ in range(2))
+    waiting, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(stuck, "_finish", lambda future, sent: (waiting.set(), released.wait()))
+    try:
+        stuck.submit(abs, -1)
+        assert waiting.wait(60) and other.submit(abs, -2).result(60) == 2
+    finally:
+        released.set(), stuck.close(), other.close()

@@ -172,9 +172,14 @@ class ClusterPool:
                 )
             self._jobs[future] = (sent, packed, priority, allowed)
         if sent is not None:
-            sent.add_done_callback(functools.partial(self._finish, future))
+            # Dask has one callback thread for the whole process, and result() never returns if the client closes.
+            sent.add_done_callback(
+                lambda sent: threading.Thread(target=self._finish, args=(future, sent), daemon=True).start()
+            )
 
     def _finish(self, future: Future[Any], sent: Any) -> None:
+        if self._closed.is_set():
+            return
         try:
             value, error, address = sent.result()
         except BaseException as failure:  # Dask's cancellation is no Exception
