@@ -12,10 +12,16 @@ PathLike = str | os.PathLike[str]
 
 def user_path(name: str, value: object) -> Path:
     """The real location of `value`: replacing a symbolic link would leave its target behind."""
+    return typed_path(name, value, resolve=True)
+
+
+def typed_path(name: str, value: object, resolve: bool = False) -> Path:
+    """`value` with ~ expanded, and otherwise as the user would know it in a message."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise InputError(f"{name} must be a path, not {value!r}")
     try:
-        return Path(value).expanduser().resolve()
+        path = Path(value).expanduser()
+        return path.resolve() if resolve else path
     except (RuntimeError, OSError) as error:  # an unknown ~user, or a loop of links
         raise InputError(f"{name} {os.fspath(value)!r} leads nowhere: {error}") from error
 

@@ -207,3 +207,9 @@ print(np.allclose(y, 1000**-0.5))
 def test_the_public_names_are_documented():
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert [name for name in gt.__all__ if f"gt.{name}" not in docs or getattr(gt, name).__name__ != name] == []
+
+
+@pytest.mark.parametrize("command", [["tasks"], ["plan-checkpoints", "--budget", "1GB"]])
+def test_a_path_under_an_unknown_user_is_bad_input(cli, command):
+    status, _, errors = cli(*command, "~no-such-user/a.csv")
+    assert status == 2 and "leads nowhere" in errors

@@ -3,11 +3,11 @@
 import argparse
 import itertools
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from gputune.chains import parse_bytes, read_chain
 from gputune.cli import options, output
+from gputune.files import typed_path
 from gputune.scheduler.rotor.plan import plan_checkpoints
 from gputune.wording import duration
 
@@ -35,7 +35,7 @@ def add_commands(commands: Any) -> None:
 
 
 def plan(arguments: argparse.Namespace) -> None:
-    stages, names = read_chain(Path(arguments.chain).expanduser())
+    stages, names = read_chain(typed_path("the chain", arguments.chain))
     found = plan_checkpoints(stages, arguments.input_bytes, arguments.budget, arguments.solver, arguments.slots)
     if arguments.json:
         return output.print_json(asdict(found) | {"steps": [step._asdict() for step in found.steps], "stages": names})

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gputune.errors import InputError
+from gputune.files import typed_path
 from gputune.frontend.networks import NETWORKS, network_tasks
 from gputune.task import TaskList
 
@@ -38,7 +39,7 @@ def load_tasks(
     if kind == "layer list":
         from gputune.frontend.layer_list import read_layer_list
 
-        return read_layer_list(Path(source).expanduser())
+        return read_layer_list(typed_path("the layer list", source))
     from gputune.frontend.fusion import graph_tasks
 
     if kind == "onnx":
