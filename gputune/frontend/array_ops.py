@@ -165,19 +165,23 @@ def _slice(call: Call, x: Any, starts: Any = None, ends: Any = None, axes: Any =
 
 def _concat(call: Call, *xs: Any) -> Any:
     """cupy.concatenate uploads a table for more than 8 inputs, which a graph cannot capture."""
-    axis, start = call.get("axis") % xs[0].ndim, 0
-    shape = (*xs[0].shape[:axis], sum(x.shape[axis] for x in xs), *xs[0].shape[axis + 1 :])
-    result = call.xp.empty(shape, xs[0].dtype)
-    for x in xs:
-        result[(*[slice(None)] * axis, slice(start, start + x.shape[axis]))] = x
-        start += x.shape[axis]
+    axis = call.get("axis") % xs[0].ndim
+    sizes = [x.shape[axis] for x in xs]
+    result = call.xp.empty((*xs[0].shape[:axis], sum(sizes), *xs[0].shape[axis + 1 :]), xs[0].dtype)
+    for index, x in zip(_pieces(axis, sizes), xs, strict=True):
+        result[index] = x
     return result
 
 
 def _split(call: Call, x: Any, sizes: Any = None) -> list[Any]:
     axis = call.get("axis", 0) % x.ndim
-    edges = [0, *itertools.accumulate((value.shape or ())[axis] for value in call.results)]
-    return [x[(*[slice(None)] * axis, slice(*pair))] for pair in itertools.pairwise(edges)]
+    return [x[index] for index in _pieces(axis, [(value.shape or ())[axis] for value in call.results])]
+
+
+def _pieces(axis: int, sizes: Sequence[int]) -> list[tuple[slice, ...]]:
+    """The indices of consecutive runs of these sizes along an axis."""
+    edges = [0, *itertools.accumulate(sizes)]
+    return [(*[slice(None)] * axis, slice(*pair)) for pair in itertools.pairwise(edges)]
 
 
 def _pad(call: Call, x: Any, pads: Any = None, fill: Any = None, axes: Any = None) -> Any:

@@ -76,7 +76,7 @@ class Worker:
         limit = SETUP_SECONDS
         try:
             self._connection.send_bytes(packed)
-            while self._connection.poll(limit and min(limit, LONGEST_WAIT)):
+            while self._connection.poll(min(limit, LONGEST_WAIT)):
                 kind, value = self._connection.recv()
                 if kind == "result":
                     return value

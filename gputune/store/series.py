@@ -91,7 +91,7 @@ class Series:
 
     def champions(self, count: int) -> list[str]:
         """The configs with the fastest retimings ever, whatever has been measured since."""
-        rows = self.timings[self.table.equals("kind", RETIME)[self.timings]]
+        rows = self.timings[self.table.equals("kind", RETIME, rows=self.timings)]
         rows = rows[np.argsort(self.table.columns["seconds"][rows], kind="stable")]
         _, first = np.unique(self.table.columns["config"][rows], return_index=True)
         return [self.table.text("config", row) for row in rows[np.sort(first)[:count]]]

@@ -52,12 +52,12 @@ class Table:
         }
         return Record(**values)
 
-    def equals(self, name: str, *texts: str) -> NDArray[np.bool_]:
-        """The rows whose text column is one of `texts`."""
+    def equals(self, name: str, *texts: str, rows: Rows | None = None) -> NDArray[np.bool_]:
+        """For each of `rows`, or else every row, whether its text column is one of `texts`."""
         wanted = np.zeros(len(self.labels[name]), bool)
         for text in texts:
             wanted |= self.labels[name] == _encode(text)
-        return wanted.take(self.columns[name])
+        return wanted.take(self.columns[name] if rows is None else self.columns[name][rows])
 
     def take(self, rows: Rows) -> "Table":
         """These rows, with only the labels that they use."""
