@@ -1,8 +1,14 @@
-"""On a GPU: tunes each row of the speed targets, and sets it against cuDNN, cuBLAS or a device copy."""
+"""On a GPU: tunes each row of the speed targets, and sets it against cuDNN, cuBLAS or a device copy.
+
+Prints a line of JSON for each row, with its seconds.
+"""
 
 import argparse
+import json
 import math
 from pathlib import Path
+
+import numpy as np
 
 import gputune as gt
 from gputune.bench import bench, totals
@@ -27,10 +33,10 @@ def rows() -> dict[str, list[gt.Task]]:
 def copy_bandwidth() -> float:
     """Bytes read and written in a second."""
     gpu = Gpu()
-    source, destination = gpu.cupy.zeros((2**26,), "float32"), gpu.empty((2**26,), "float32")
+    source, destination = (gpu.put(np.random.default_rng(0).random(2**26, np.float32)) for _ in "ab")
 
     def copy() -> None:
-        destination[...] = source
+        destination.data.copy_from_device_async(source.data, source.nbytes)
 
     return 2 * source.nbytes / min(gpu.elapsed(copy, lead_in=copy) for _ in range(20))
 
@@ -47,17 +53,11 @@ def main() -> None:
         tasks = every_row[name]
         gt.tune(tasks, arguments.records, time_limit=arguments.seconds, runner="cuda")
         compared = list(bench(tasks, arguments.records, RunnerOptions("cuda")))
-        total = totals(compared)
-        baseline, label = total["vendor"], "the vendor's speed"
+        result = {"row": name, "device": compared[0].device, "total": totals(compared)}
         if name.startswith("copy"):
             moved = sum(4 * math.prod(shape) for task in tasks for shape in task.workload.shapes.values())
-            baseline, label = moved / copy_bandwidth(), "a copy's bandwidth"
-        verdict = (
-            f"{baseline / total['tuned']:.2f}× {label}"
-            if baseline and total["tuned"]
-            else {row.note for row in compared}
-        )
-        print(f"{name} on {compared[0].device}: {verdict}; seconds: {total}", flush=True)
+            result["copy"] = moved / copy_bandwidth()
+        print(json.dumps(result | {"notes": sorted({row.note for row in compared})}), flush=True)
 
 
 if __name__ == "__main__":

@@ -30,13 +30,13 @@ class Imitation:
 
 
 def imitated_gpu() -> Any:
-    stream = SimpleNamespace(ptr=0, synchronize=lambda: None)
+    stream = SimpleNamespace(ptr=0)
     cuda = SimpleNamespace(runtime=SimpleNamespace(getDevice=lambda: 0), get_current_stream=lambda: stream)
     return SimpleNamespace(
         cupy=SimpleNamespace(ndarray=Imitation, cuda=cuda),
         info=SimpleNamespace(index=0),
         empty=Imitation,
-        stream=stream,
+        synchronize=lambda: None,
     )
 
 

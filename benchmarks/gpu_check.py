@@ -1,6 +1,7 @@
-"""Everything that needs a GPU, in under 8 minutes, from a plain checkout. A step that fails does not stop the others.
+"""Everything that needs a GPU, from a plain checkout, the most telling first.
 
-It leaves log.txt, results.json and records.h5 in the output folder.
+Run it again with the same --out to go on where it stopped. The folder then holds table.md for docs/performance.md,
+records/ for the project's records/, and results.json and log.txt. A step that fails does not stop the others.
 """
 
 import argparse
@@ -13,34 +14,62 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-TOTAL_SECONDS = 465
 GRACE_SECONDS = 5
+CLOSING_SECONDS = 20  # of a call, for the summary; and of a tuning step, to start and to save
+SHORTEST_TUNING = 60
+UNFINISHED = "unfinished"
 
 
-def steps(records: Path, source: str) -> dict[str, tuple[int, list[Any]]]:
-    """Each step's most seconds, and its arguments to Python. Those that show whether kernels are right come first."""
+@dataclass(frozen=True)
+class Step:
+    seconds: float  # the most that it may take; it starts only if that much is left
+    arguments: list[Any]  # to Python
+    after: str = ""  # a step that has to end first
+    tunes: bool = False  # it takes whatever time is left, and its seconds add up over the calls
+
+
+def steps(folder: Path, source: str) -> dict[str, Step]:
+    records = ["--records", folder / "records.h5"]
+    gputune, kernels = ["-m", "gputune"], folder / "kernels"
     tests = ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
     parallel = ["-n", min(8, os.cpu_count() or 1)] if importlib.util.find_spec("xdist") else []
-    tuned = ["--records", records]
-    return {
-        "doctor": (25, ["-m", "gputune", "doctor"]),
-        "loading": (30, [*tests, "tests/test_runners.py", "-k", "both_ways"]),
-        "tests": (130, [*tests, *parallel, "-k", "not both_ways and not each_failure"]),
-        "v100-sources": (45, ["benchmarks/v100_sources.py", *([] if source == "resnet18" else ["--source", source])]),
-        "tuning": (60, ["-m", "gputune", "tune", source, *tuned, "--runner", "cuda", "--time", "40s", "--json"]),
-        "bench": (50, ["-m", "gputune", "bench", source, *tuned, "--runner", "cuda", "--json"]),
-        "fault-recovery": (60, [*tests, "tests/test_runners.py", "-k", "each_failure"]),
-        "call-overhead": (15, ["benchmarks/call_overhead.py"]),
-        "patched-resnet50": (140, ["benchmarks/patched_resnet50.py", *tuned, "--seconds", 35]),
-        "large-dense": (
-            90,
-            ["benchmarks/against_vendor.py", *tuned, "--seconds", 20, "--rows", "dense-float32", "dense-float16"],
-        ),
+
+    def main_job(batch: int) -> dict[str, Step]:
+        given = [source, *records, "--runner", "cuda", "--json", *(["--batch", batch] if batch > 1 else [])]
+        return {
+            f"tuning-{batch}": Step(900, [*gputune, "tune", *given], tunes=True),
+            f"bench-{batch}": Step(90 if batch == 1 else 180, [*gputune, "bench", *given], f"tuning-{batch}"),
+        }
+
+    def row(name: str, tuning: int, bench: int) -> dict[str, Step]:
+        script = ["benchmarks/against_vendor.py", *records, "--seconds", tuning, "--rows", name]
+        return {name: Step(tuning + bench, script)}
+
+    found = {
+        "doctor": Step(60, [*gputune, "doctor"]),
+        **main_job(1),
+        "export": Step(60, [*gputune, "export", records[1], "-o", kernels, "--measured-only"], "bench-1"),
+        "patched-resnet50": Step(100, ["benchmarks/patched_resnet50.py", "--records", kernels], "export"),
+        **({} if Path(source).suffix else main_job(32)),
+        **row("dense-float32", 30, 50),
+        **row("dense-float16", 30, 50),
+        "tests": Step(180, [*tests, *parallel, "-k", "not each_failure"]),
+        "fault-recovery": Step(60, [*tests, "tests/test_runners.py", "-k", "each_failure"]),
+        **row("copy-dense", 20, 60),
+        **row("copy-add", 10, 60),
+        "v100-sources": Step(60, ["benchmarks/v100_sources.py"]),
+        "call-overhead": Step(20, ["benchmarks/call_overhead.py"]),
+        "compiled-resnet50": Step(240, ["benchmarks/patched_resnet50.py", "--records", kernels, "--compile"], "export"),
     }
+    for batch in (1, 32):
+        for name in ("resnet50-{}-float16", "mobilenet_v2-{}-float32", "mobilenet_v2-{}-float16"):
+            found |= row(name.format(batch), 150, 90 if batch == 1 else 180)
+    return found
 
 
 def run(arguments: list[Any], seconds: float) -> tuple[str, str, str]:
@@ -73,41 +102,67 @@ def run(arguments: list[Any], seconds: float) -> tuple[str, str, str]:
         return verdict, output.read(), errors.read()
 
 
+def take(step: Step, earlier: dict[str, Any], left: float) -> tuple[dict[str, Any], str]:
+    """The step's result, and all that it printed."""
+    start, arguments, seconds = time.monotonic(), step.arguments, min(step.seconds, left)
+    spent = earlier.get("seconds", 0) if step.tunes else 0  # the records keep what it bought
+    if step.tunes:
+        # The default budget, stated: a time limit alone would lift it.
+        listed = run([*arguments[:2], "tasks", arguments[3], "--json"], seconds)[1]
+        trials = 128 * len(json.loads(listed)["tasks"]) if listed else 0
+        arguments = [*arguments, "--trials", trials, "--time", int(seconds - CLOSING_SECONDS)]
+    verdict, output, errors = run(arguments, seconds)
+    result = {"verdict": verdict, "seconds": round(spent + time.monotonic() - start, 1), "output": output[-4000:]}
+    with contextlib.suppress(ValueError):
+        result["output"] = json.loads(output)
+    if verdict == "passed" and "pytest" in arguments and " passed" not in output:
+        result["verdict"] = "skipped"
+    elif verdict == "passed" and step.tunes and result["output"]["stop_reason"] == "time_limit":
+        result["verdict"] = UNFINISHED if result["seconds"] < step.seconds - SHORTEST_TUNING else "timed out"
+    return result, output + errors
+
+
+def work_through(every: dict[str, Step], folder: Path, seconds: float, only: list[str] | None) -> dict[str, Any]:
+    """Steps that are yet to end come first, and then those that failed before."""
+    deadline, saved = time.monotonic() + seconds, folder / "results.json"
+    results = json.loads(saved.read_text()) if saved.exists() else {}
+
+    def ended(name: str) -> bool:
+        return results.get(name, {"verdict": UNFINISHED})["verdict"] != UNFINISHED
+
+    waiting = [name for name in every if results.get(name, {}).get("verdict") != "passed"]
+    for name in only or sorted(waiting, key=ended):
+        step, left = every[name], deadline - time.monotonic()
+        if left < (SHORTEST_TUNING if step.tunes else step.seconds) or (step.after and not (only or ended(step.after))):
+            continue
+        results[name], printed = take(step, results.get(name, {}), left)
+        saved.write_text(json.dumps(results, indent=1))
+        with (folder / "log.txt").open("a") as log:
+            print(f"===== {name}: {results[name]['verdict']}\n{printed}", file=log)
+        print(f"{name}: {results[name]['verdict']} in {results[name]['seconds']} s", flush=True)
+        if results[name]["verdict"] not in ("passed", UNFINISHED):
+            print(printed[-600:], flush=True)
+    if rest := [name for name in only or every if not ended(name)]:
+        print(f"Run the same command again for: {', '.join(rest)}")
+    return results
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--minutes", type=float, default=8, help="for this call (default 8); 90 are enough for all")
     parser.add_argument(
-        "--only", nargs="+", choices=steps(Path(), ""), metavar="STEP", help="run just these: %(choices)s"
+        "--only", nargs="+", choices=steps(Path(), ""), metavar="STEP", help="run just these, anew: %(choices)s"
     )
-    parser.add_argument("--source", default="resnet18", help="the network to tune and bench")
+    parser.add_argument("--source", default="resnet50", help="the network to tune and bench")
     arguments = parser.parse_args()
     folder = arguments.out.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    deadline, results = time.monotonic() + TOTAL_SECONDS, {}
-    with (folder / "log.txt").open("w") as log:
-        for name, (most, command) in steps(folder / "records.h5", arguments.source).items():
-            if arguments.only and name not in arguments.only:
-                continue
-            start = time.monotonic()
-            verdict, output, errors = (
-                run(command, min(most, deadline - start)) if deadline - start > 5 else ("out of time", "", "")
-            )
-            if verdict == "passed" and "pytest" in command and " passed" not in output:
-                verdict = "skipped"
-            results[name] = {
-                "verdict": verdict,
-                "seconds": round(time.monotonic() - start, 1),
-                "output": output[-4000:],
-            }
-            with contextlib.suppress(ValueError):
-                results[name]["output"] = json.loads(output)
-            print(f"===== {name}: {verdict}\n{output}{errors}", file=log, flush=True)
-            print(f"{name}: {verdict} in {results[name]['seconds']} s", flush=True)
-            if verdict != "passed":
-                print((output + errors)[-600:], flush=True)
-            (folder / "results.json").write_text(json.dumps(results, indent=1))
-    (folder / "records.h5.lock").unlink(missing_ok=True)
-    return int(any(result["verdict"] != "passed" for result in results.values()))
+    source = str(Path(arguments.source).resolve()) if Path(arguments.source).suffix else arguments.source
+    results = work_through(steps(folder, source), folder, 60 * arguments.minutes - CLOSING_SECONDS, arguments.only)
+    verdict, *printed = run(["benchmarks/gpu_summary.py", folder, Path(source).name], CLOSING_SECONDS)
+    print(*printed, sep="")
+    return int(any(each not in ("passed", UNFINISHED) for each in (verdict, *(r["verdict"] for r in results.values()))))
 
 
 if __name__ == "__main__":

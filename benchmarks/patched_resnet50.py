@@ -1,8 +1,13 @@
-"""On a GPU: a patched ResNet-50 at batch 1 against PyTorch eager and torch.compile, each under a CUDA graph."""
+"""On a GPU: a patched ResNet-50 at batch 1 against the module that it came from, with PyTorch's default precision.
+
+Prints the seconds of each, as JSON: under a CUDA graph, and called plainly.
+"""
 
 import argparse
+import json
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,47 +19,48 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from torch_models import resnet
 
 
-def replay_seconds(module: Any, x: Any, expected: Any) -> float:
+def seconds(call: Callable[[], object]) -> float:
+    samples = []
+    for _ in range(15):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(20):
+            call()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) / 20e3)
+    return statistics.median(samples)
+
+
+def both_ways(module: Any, x: Any, expected: Any) -> dict[str, float]:
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
             module(x)
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = module(x)
-    samples = []
-    for _ in range(15):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        for _ in range(20):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        samples.append(start.elapsed_time(end) / 20e3)
-    torch.testing.assert_close(y, expected, rtol=1e-3, atol=1e-3 * float(expected.abs().max()))
-    return statistics.median(samples)
+    times = {"under a graph": seconds(graph.replay), "called plainly": seconds(lambda: module(x))}
+    torch.testing.assert_close(y.cpu(), expected, rtol=0, atol=1e-2 * float(expected.abs().max()))  # TF32's error
+    return times
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=Path, required=True)
-    parser.add_argument("--seconds", type=float, default=600, help="of tuning")
+    parser.add_argument("--records", type=Path, required=True, help="a record file or an export, of resnet50")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     arguments = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     module, x = resnet().eval(), torch.randn(1, 3, 224, 224)
-    gt.tune(gt.load_tasks(module, example_inputs=(x,)), arguments.records, time_limit=arguments.seconds, runner="cuda")
+    expected = module(x)
     module, x = module.cuda(), x.cuda()
-    expected, seconds = module(x), {}
-    modules = {
-        "patched": gt.load(arguments.records, "cuda").patch(module),
-        "eager": module,
-        "compiled": torch.compile(module),
-    }
-    for name, candidate in modules.items():
-        seconds[name] = replay_seconds(candidate, x, expected)
-        print(f"{name}: {seconds[name] * 1e3:.3f} ms on {torch.cuda.get_device_name()}", flush=True)
-    print(f"{min(seconds['eager'], seconds['compiled']) / seconds['patched']:.2f}× the better of the two")
+    modules = {"patched": gt.load(arguments.records, "cuda").patch(module, x), "eager": module}
+    for layer in modules["patched"].layers:
+        print(f"{layer.name}: {'taken' if layer.taken else 'left'}, {layer.reason}", file=sys.stderr)
+    if arguments.compile:
+        modules["compiled"] = torch.compile(module)
+    print(json.dumps({name: both_ways(candidate, x, expected) for name, candidate in modules.items()}))
 
 
 if __name__ == "__main__":

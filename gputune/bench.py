@@ -13,7 +13,7 @@ from gputune.runner.jobs import Candidate
 from gputune.runner.vendor import side_by_side
 from gputune.space import config_from_key
 from gputune.store.log import RunLog
-from gputune.store.record import RETIME, VENDOR, to_json
+from gputune.store.record import RETIME, STOCK, VENDOR, to_json
 from gputune.store.series import Series, all_series, best_series
 from gputune.task import Task
 from gputune.templates.operators import Operator
@@ -21,7 +21,7 @@ from gputune.trial import TrialError
 from gputune.tuner.state import base_record
 from gputune.workload import Workload
 
-COLUMNS = ("tuned", "default", "vendor", "roofline")
+COLUMNS = ("tuned", "default", "vendor", "stock", "roofline")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,8 @@ class Comparison:
     roofline: float
     tuned: float | None = None
     default: float | None = None
-    vendor: float | None = None
+    vendor: float | None = None  # at our precision
+    stock: float | None = None  # with PyTorch's default settings
     note: str = ""  # the vendor's fastest call, or why a time is missing
 
 
@@ -83,18 +84,20 @@ def _times(runner: Runner, operator: Operator, task: Task, series: Series | None
         kernel = series.kernel()
         binary = runner.builders.submit(nvrtc.build, kernel, runner.target).result()
         candidates.append(Candidate(config_from_key(winner.config), kernel, binary))
-    untuned, *tuned, vendor = runner.devices.submit(side_by_side, operator, candidates, runner.policy).result()
+    untuned, *tuned, vendor, stock = runner.devices.submit(side_by_side, operator, candidates, runner.policy).result()
     base = series.latest if series else base_record(operator, task.layers, task.count, runner)
     base = replace(base, compiler=runner.origin.compiler)
     if tuned:
         run_log.add(base, RETIME, candidates[1].config, tuned[0])
-    if vendor.seconds is not None:
-        run_log.add(base, VENDOR, None, vendor)
+    for kind, outcome in ((VENDOR, vendor), (STOCK, stock)):
+        if outcome.seconds is not None:
+            run_log.add(base, kind, None, outcome)
     return {
         "tuned": tuned[0].seconds if tuned else None,
         "default": untuned.seconds,
         "vendor": vendor.seconds,
-        "note": vendor.message,
+        "stock": stock.seconds,
+        "note": vendor.message if stock.message == vendor.message else f"{vendor.message}; stock: {stock.message}",
     }
 
 

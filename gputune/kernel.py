@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -76,6 +76,10 @@ class Launch:
     @property
     def threads(self) -> int:
         return math.prod(self.block)
+
+
+DeviceArray = Any  # CuPy's, or NumPy's on the CPU
+Launcher = Callable[[Launch, Sequence[DeviceArray]], object]  # a NumPy scalar among the arrays is passed by value
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
+import importlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from gputune.runner import gpu
+from gputune.runner import driver, gpu
 
 
 def pytest_collection_modifyitems(items):
@@ -32,20 +34,41 @@ def standin(monkeypatch, tmp_path):
     def configure(**changes):
         settings.update(changes)
         path.with_suffix(".new").write_text(json.dumps(settings))
+        os.utime(path.with_suffix(".new"), ns=(0, time.time_ns()))  # finer than the file system's own clock
         path.with_suffix(".new").replace(path)
 
     def forget():
+        sys.modules.pop("torch_gpu", None)
         gpu.import_cupy.cache_clear()
         gpu.describe_gpu.cache_clear()
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in ("cupy", "cupyx")}
 
     configure(gpus=[["Tesla V100-SXM2-32GB", 70]])
     monkeypatch.setenv("STANDIN", str(path))
+    monkeypatch.setenv("STANDIN_OWNER", str(os.getpid()))
+    monkeypatch.setattr(driver, "_library", driver._library)  # which the stand-in replaces
     monkeypatch.syspath_prepend(Path(__file__).parent / "standin")
     real = forget()
     yield configure
     forget()
     sys.modules.update(real)
+
+
+@pytest.fixture
+def standin_torch(standin, monkeypatch):
+    """The stand-in, with PyTorch's CPU tensors passing for those of its GPU, here and in workers."""
+    pytest.importorskip("torch")
+    importlib.import_module("torch_gpu").install(monkeypatch.setattr)
+    standin(torch=True)
+    return standin
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def torch_device(request):
+    """The device for tensors that take the GPU path."""
+    if request.param == "stand-in":
+        request.getfixturevalue("standin_torch")
+    return "cuda" if request.param == "gpu" else "cpu"
 
 
 @pytest.fixture(params=["offline", "stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])

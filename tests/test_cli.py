@@ -1,9 +1,11 @@
 """The commands, the report, and the README's example."""
 
 import csv
+import importlib
 import io
 import json
 import re
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -11,7 +13,7 @@ from support import ADD, DENSE, GRID, ROOT, bowl_task, column, run_python
 
 import gputune as gt
 from gputune.report.charts import latency_curve
-from gputune.runner import sass
+from gputune.runner import gpu, sass
 from gputune.store.file import read_records
 from gputune.store.series import all_series
 
@@ -81,6 +83,34 @@ def test_doctor_says_how_to_mend(cli, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     status, output, _ = cli("doctor", "--json")
     assert status == 1 and "install g++" in output and not json.loads(output)["ok"]
+
+
+def findings(cli):
+    status, output, _ = cli("doctor", "--json")
+    return status, {check["name"]: (check["ok"], check["detail"]) for check in json.loads(output)["checks"]}
+
+
+def test_doctor_runs_a_kernel_and_reports_any_failure(cli, standin, monkeypatch, tmp_path):
+    monkeypatch.setattr("gputune.runner.gpu.has_nvidia_device", lambda: True)
+    (tmp_path / "torch.py").write_text(
+        "from types import SimpleNamespace as N\n"
+        "__version__, version, _C = '2.14.1', N(cuda='13.0'), N(_cuda_getArchFlags=lambda: 'sm_75 sm_80 sm_90')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    standin(nvrtc=13)
+    status, found = findings(cli)
+    assert status == 0 and found["test kernel"][0] and not found["torch"][0]
+    assert "no sm_70 code" in found["torch"][1] and "CUDA 12.6" in found["torch"][1]
+    standin(gpus=[["NVIDIA L4", 89]], idle_kernels=["compare"])
+    status, found = findings(cli)
+    assert status == 1 and "missed a wrong element" in found["test kernel"][1] and found["torch"] == (True, "2.14.1")
+
+    (tmp_path / "cupy.py").write_text("raise TypeError('cudaMemAdvise has wrong signature')")
+    importlib.invalidate_caches()
+    monkeypatch.delitem(sys.modules, "cupy")
+    gpu.import_cupy.cache_clear()
+    status, found = findings(cli)
+    assert status == 1 and "wrong signature" in found["CuPy"][1] and "<14.3" in found["GPU"][1]
 
 
 def test_inspect(cli, net):

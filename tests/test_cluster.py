@@ -130,3 +130,21 @@ def test_a_result_that_never_arrives_holds_up_no_other_run(pool, monkeypatch):
         assert waiting.wait(60) and other.submit(abs, -2).result(60) == 2
     finally:
         released.set(), stuck.close(), other.close()
+
+
+def test_of_two_workers_on_one_gpu_only_one_measures(standin, pool, monkeypatch, tmp_path, caplog):
+    client, start_worker = pool
+    first = start_worker("--resources", "GPU=1")
+    members = cluster.Members(client, lambda gpu: True, "GPU")
+    [oldest] = members.wait()
+    start_worker("--resources", "GPU=1")
+    (tmp_path / "other.json").write_text(json.dumps({"gpus": [["Tesla V100-SXM2-32GB", 70]], "uuid": "ab" * 16}))
+    monkeypatch.setenv("STANDIN", str(tmp_path / "other.json"))
+    start_worker("--resources", "GPU=1")
+    for run in (members, cluster.Members(client, lambda gpu: True, "GPU")):
+        wait_for(lambda run=run: run.wait() and len(run.gpus) == 3)
+        assert len(chosen := run.refresh()) == 2 and oldest in chosen
+    assert "same GPU" in caplog.text
+    first.kill()
+    wait_for(lambda: oldest not in members.refresh())
+    assert len(members.refresh()) == 2

@@ -1,5 +1,7 @@
 """Calling kernels through `gt.load`."""
 
+import gc
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -139,14 +141,16 @@ def test_calls_use_the_callers_stream_and_can_be_captured(cuda):
         assert_close(y, expected)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_pytorch_tensors_come_back_as_tensors(device):
+def test_pytorch_tensors_come_back_as_tensors(runner, request):
     torch = pytest.importorskip("torch")
-    lib, (inputs, expected) = gt.load(None, "offline" if device == "cpu" else "cuda"), prepared(DENSE, "offline")
+    if "standin" in request.fixturenames:
+        request.getfixturevalue("standin_torch")
+    device = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+    lib, (inputs, expected) = gt.load(None, runner), prepared(DENSE, "offline")
     x, w, bias = (torch.from_numpy(array).to(device) for array in inputs.values())
     kernel, out = lib.bind(DENSE, w=torch.nn.Parameter(w), bias=bias), torch.zeros(24, 36, device=device)
     assert_close(kernel(x.t().contiguous().t()).cpu().numpy(), expected)
-    if device == "cuda":
+    if runner == "cuda":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             kernel(x, out=out)
         assert not out.any()
@@ -167,3 +171,50 @@ def test_a_kernel_loads_on_the_librarys_gpu_from_any_thread(standin):
         inputs = random_inputs(DENSE)
         got = lib.bind(DENSE)(*(to_device("cuda", array) for array in inputs.values()))
     assert_close(got, reference(DENSE, inputs))
+
+
+def test_per_thread_streams_have_scratch_of_their_own_which_a_graph_keeps(cuda):
+    cupy, (inputs, expected) = gpu.import_cupy(), prepared(DEEP, "cuda")
+    kernel, y = gt.load(None, "cuda").bind(DEEP, w=inputs["w"]), to_device("cuda", np.zeros((8, 8), "f"))
+    program, scratch, both = kernel._program, set(), threading.Barrier(2)
+    launcher = program.launcher
+    program.launcher = lambda launch, arrays: (
+        scratch.add(arrays[launch.args.index("partials")].data.ptr),
+        launcher(launch, arrays),
+    )
+
+    def call(capture):
+        with cupy.cuda.Stream.ptds as stream:
+            assert_close(kernel(inputs["x"]), expected)
+            both.wait(60)
+            if capture:
+                stream.begin_capture()
+                kernel(inputs["x"], out=y)
+                return stream.end_capture()
+        return None
+
+    with ThreadPoolExecutor(2) as threads:
+        graph, _ = threads.map(call, (True, False))
+    gc.collect()
+    graph.launch()
+    assert_close(y, expected)
+    assert len(scratch) == 2
+
+
+def test_a_call_on_pytorch_tensors_leaves_cupys_stream_as_it_was(torch_device):
+    import torch
+
+    cupy, (inputs, expected) = gpu.import_cupy(), prepared(DEEP, "offline")
+    with cupy.cuda.Stream.null:  # so that the test's own `use` ends with it
+        mine = cupy.cuda.Stream().use()
+        got = gt.load(None, "cuda").dense(*(torch.from_numpy(array).to(torch_device) for array in inputs.values()))
+        assert cupy.cuda.get_current_stream() is mine
+    assert_close(got.cpu().numpy(), expected)
+
+
+def test_recording_a_graph_leaves_cupys_stream_as_it_was(cuda):
+    device = gpu.Gpu()
+    with device.cupy.cuda.Stream.null:
+        mine = device.cupy.cuda.Stream().use()
+        device.record(lambda: device.arrays.fill(device.empty((4,), "float32"), 0))
+        assert device.stream is mine

@@ -243,3 +243,9 @@ def test_an_index_out_of_range_is_refused(runner, tmp_path):
 def test_a_model_is_refused_where_nothing_may_be_compiled(cnn, standin):
     with pytest.raises(gt.Error, match="needs compile=True"):
         gt.load(None, "cuda", compile=False).model(cnn)
+
+
+def test_a_model_names_the_cause_where_cupy_cannot_compile_for_the_gpu(cnn, standin):
+    standin(nvrtc=13)
+    with pytest.raises(gt.Error, match=r"NVRTC 13.*sm_70.*CUDA 12\.6"):
+        gt.load(None, "cuda").model(cnn)

@@ -6,6 +6,7 @@ from support import Scale
 
 import gputune as gt
 from gputune.runner.check import compare
+from gputune.runner.host.device import HostDevice
 from gputune.templates.tunable import Case
 from gputune.trial import TrialError
 
@@ -38,10 +39,10 @@ def test_a_config_that_does_not_render_is_one_failed_trial(runner):
 
 def test_an_infinity_or_a_nan_in_the_reference_must_be_matched():
     expected = np.array([1, -np.inf, np.nan])
-    compare(expected.astype(np.float32), Case({}, expected), (1e-4, 1e-4))
+    compare(HostDevice(), expected.astype(np.float32), Case({}, expected), (1e-4, 1e-4))
     for got in ([1, 0, np.nan], [1, np.inf, np.nan], [1, -np.inf, 0], [np.nan, -np.inf, np.nan]):
         with pytest.raises(TrialError, match="wrong"):
-            compare(np.float32(got), Case({}, expected), (1e-4, 1e-4))
+            compare(HostDevice(), np.float32(got), Case({}, expected), (1e-4, 1e-4))
 
 
 def test_a_number_stands_for_one_axis_and_bad_members_are_named():

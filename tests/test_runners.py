@@ -1,16 +1,14 @@
 """Kernel runs: offline, over the stand-in for CuPy, and on a GPU where there is one."""
 
-import importlib
 import json
 import os
 import signal
-import sys
 import threading
 import time
 from types import SimpleNamespace
 
 import pytest
-from support import ADD, DENSE, Scale, column, run_python
+from support import ADD, DENSE, Scale, column
 
 import gputune as gt
 from gputune.cache import trim_cache, write_cached
@@ -134,9 +132,9 @@ def test_a_run_starts_by_timing_the_winners_again(standin, tmp_path, caplog, cli
 
 def test_a_night_with_no_free_memory_loses_nothing(standin, tmp_path, caplog):
     path = tmp_path / "r.h5"
-    layer = gt.Dense((1, 512), (256, 512))
+    layer = gt.Dense((1, 512), (260, 512))
     before = gt.tune(layer, path, 2, runner="cuda").tasks[0]
-    standin(free=400_000)  # enough for the self-test, and not for the weight
+    standin(free=530_000)  # enough for the self-test, and not for the weight
     night = gt.tune(layer, path, 200, runner="cuda", strategy="replay-func")
     assert night.tasks[0].seconds == before.seconds and 16 <= night.new_trials < 50 and "free memory" in caplog.text
     standin(free=10**9)
@@ -181,22 +179,19 @@ def test_warm_and_cold_timings_do_not_mix_and_repacking_is_timed_apart(standin, 
     ]
 
 
-@pytest.mark.parametrize("way", ["path", "code"])
-def test_both_ways_of_loading_a_module(cuda, way):
+@pytest.mark.parametrize("way", ["cubin", "ptx"])
+def test_both_ways_of_loading_a_module(cuda, way, monkeypatch):
     device, operator = gpu.Gpu(), Operator(gt.Dense((128, 64), (128, 64)))
-    config = operator.default() | {
-        "block_m": 256,
-        "block_n": 64,
-        "warp_m": 64,
-        "thread_m": 8,
-        "thread_n": 8,
-        "block_k": 32,
-    }
-    kernel, case = operator.render(config), operator.cases()[0]
+    tiles = {"block_m": 256, "block_n": 64, "warp_m": 64, "thread_m": 8, "thread_n": 8, "block_k": 32}
+    kernel, case = operator.render(operator.default() | tiles), operator.cases()[0]
     if kernel.launches[0].shared_bytes > device.info.target.shared_per_block:
-        kernel = operator.render(config | {"stages": 1})
-    cubin = nvrtc.build(kernel, device.info.target).file(kernel) if way == "path" else None
-    assert check_kernel(device, kernel, device.load(kernel, cubin), case, (0, 0)).arrays["y"].shape == (128, 128)
+        kernel = operator.render(operator.default() | tiles | {"stages": 1})
+    if way == "ptx":  # as on a GPU that is newer than NVRTC
+        older = [arch for arch in nvrtc.architectures() if arch < device.info.target.capability]
+        if not older:
+            pytest.skip("this NVRTC knows no older GPU")
+        monkeypatch.setattr(nvrtc, "architectures", lambda: older)
+    assert check_kernel(device, kernel, device.load(kernel), case, (0, 0)).arrays["y"].shape == (128, 128)
 
 
 def test_buffers_rotate_past_l2(standin):
@@ -235,29 +230,12 @@ def test_a_disturbed_timing_is_taken_again(standin, monkeypatch):
     for name, function in fake.items():
         monkeypatch.setattr(real, name, function)
     monkeypatch.setattr(nvml, "_open", nvml._open.__wrapped__)
-    monkeypatch.setattr(jobs._process(), "gpu", gpu.Gpu())
+    monkeypatch.setattr(jobs, "_claim", jobs.Claim(gpu.Gpu(), None))
     samples = iter([9.0, 1.0, 2.0, 2.0, 2.0])
     watch = SimpleNamespace(warm_up=lambda seconds: None, sample=lambda: next(samples), replay_seconds=1)
     assert jobs.time_undisturbed([watch], jobs.Policy(1), 1, None) == ([timing.Timing(1.0, None)], "")
-    processes.append(SimpleNamespace(pid=0))
+    processes += [SimpleNamespace(pid=0)] * 2
     assert "another process" in jobs.time_undisturbed([watch], jobs.Policy(1), 1, None)[1]
-
-
-def test_cupy_has_every_name_that_the_stand_in_offers(standin):
-    cuda = importlib.import_module("cupy.cuda")
-    own = ("contextlib", "threading", "SimpleNamespace", "cupy", "run", "ptr")  # CuPy sets ptr on each instance
-    names = [name for name in vars(cuda) if name[0] != "_" and name not in own]
-    names += [
-        f"{name}.{part}"
-        for name in names
-        for part in getattr(getattr(cuda, name), "__dict__", ())
-        if part[0] != "_" and part not in own
-    ]
-    names += [f"runtime.cudaDevAttr{name}" for name in cuda.Device(0).attributes] + ["ExternalStream"]
-    sys.path.remove(str(next(folder for folder in sys.path if folder.endswith("standin"))))
-    code = "import sys, operator, cupy; print(cupy.__version__, len(operator.attrgetter(*sys.argv[1:])(cupy.cuda)))"
-    version, found = run_python(code, *names).split()
-    assert version != "stand-in" and int(found) == len(names) > 30
 
 
 def test_the_queue_orders_by_priority_and_arrival_with_a_frozen_clock(monkeypatch):

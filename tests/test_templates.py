@@ -29,10 +29,9 @@ def gpu(request):
 
 def check(operator, config, gpu=None):
     kernel = operator.render(config)
-    cubin = gpu and nvrtc.build(kernel, gpu.info.target).file(kernel)
     for backwards, case in zip((False, True), operator.cases(), strict=True):
         device = gpu or HostDevice(backwards)
-        launcher, tolerance = device.load(kernel, cubin), operator.tolerance(config, case)
+        launcher, tolerance = device.load(kernel), operator.tolerance(config, case)
         buffers = check_kernel(device, kernel, launcher, case, tolerance)
     first = device.download(buffers.arrays["y"]).copy()
     buffers.run(launcher)

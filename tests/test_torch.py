@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gputune as gt
-from gputune.runner import vendor
 from gputune.store.file import read_records
 from gputune.store.log import RunLog
 from gputune.store.series import all_series
@@ -19,17 +18,18 @@ nn = torch.nn
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
+@pytest.fixture
+def device(runner, request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    return request.param
+    if "standin" in request.fixturenames:
+        request.getfixturevalue("standin_torch")(torch=False, replay_once=True)  # the workers need no PyTorch
+    return "cuda" if request.node.get_closest_marker("gpu") else "cpu"
 
 
-def patched_after_tuning(module, x, path):
-    runner = "cuda" if x.is_cuda else "offline"
+def patched_after_tuning(module, x, path, runner):
     tasks = gt.load_tasks(module, example_inputs=(x,))
     gt.tune(tasks, path, len(tasks), runner=runner)
-    return gt.load(path, runner, strict=True).patch(module)
+    return gt.load(path, runner, strict=True).patch(module, compare=False)
 
 
 def assert_same(got, module, *inputs):
@@ -38,13 +38,13 @@ def assert_same(got, module, *inputs):
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-def test_a_patched_residual_cnn_matches_and_leaves_the_original_alone(device, layout, tmp_path):
+def test_a_patched_residual_cnn_matches_and_leaves_the_original_alone(runner, device, layout, tmp_path):
     memory_format = torch.channels_last if layout == "NHWC" else torch.contiguous_format
     module, x = (
         item.to(device, memory_format=memory_format) for item in (resnet((2,), 4, 5), torch.randn(2, 3, 18, 18))
     )
     before = copy.deepcopy(module.state_dict())
-    patched = patched_after_tuning(module, x, tmp_path / "r.h5")
+    patched = patched_after_tuning(module, x, tmp_path / "r.h5", runner)
     assert_same(patched(x), module, x)
     assert [(layer.taken, layer.reason) for layer in patched.layers] == [(True, "exact")] * 9
     assert {getattr(layer.workload, "layout", layout) for layer in patched.layers} == {layout}
@@ -52,13 +52,13 @@ def test_a_patched_residual_cnn_matches_and_leaves_the_original_alone(device, la
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
-def test_a_patched_transformer_layer_matches(device, tmp_path):
+def test_a_patched_transformer_layer_matches(runner, device, tmp_path):
     torch.manual_seed(0)
     module, x = (
         nn.TransformerEncoderLayer(16, 2, 40, activation="gelu", batch_first=True).to(device),
         torch.randn(2, 5, 16, device=device),
     )
-    patched = patched_after_tuning(module, x, tmp_path / "r.h5")
+    patched = patched_after_tuning(module, x, tmp_path / "r.h5", runner)
     assert_same(patched(x), module, x)
     dense = [layer for layer in patched.layers if isinstance(layer.workload, gt.Dense)]
     assert [(layer.workload.weight, layer.reason) for layer in dense] == [
@@ -118,32 +118,6 @@ def test_a_layer_stays_with_the_vendor_where_the_records_show_it_faster(tmp_path
     patched = gt.load(path, "offline").patch(module, x)
     assert [layer.taken for layer in patched.layers] == [False, True] and "vendor" in patched.layers[0].reason
     assert_same(patched(x), module, x)
-
-
-@pytest.mark.parametrize(
-    "workload",
-    [
-        gt.Conv2d(
-            (2, 5, 5, 4), (3, 2, 2, 6), 2, (1, 0, 2, 1), 1, 2, "NHWC", bias=True, residual=True, activation="relu"
-        ),
-        gt.Conv2d((1, 3, 6, 6), (4, 3, 3, 3), padding=1, activation="relu6"),
-        gt.Dense((2, 3, 8), (5, 8), bias=True, activation="relu"),
-        gt.Dense((3, 8), (5, 8), "float16", residual=True, activation="gelu"),
-        gt.BroadcastAdd((3, 1), (4,), activation="silu"),
-    ],
-    ids=lambda workload: workload.name,
-)
-def test_the_vendors_calls_pass_the_check_in_each_layout(workload, standin, monkeypatch):
-    """With PyTorch's CPU kernels in place of cuDNN's, so the fused cuDNN call is refused."""
-    from gputune.runner.gpu import Gpu
-    from gputune.templates.operators import Operator
-
-    for name in ("set_device", "set_stream", "ExternalStream", "is_available"):
-        monkeypatch.setattr(torch.cuda, name, lambda *args: True)
-    monkeypatch.setattr(vendor, "Stopwatch", lambda gpu, calls, capture: [call() for call in calls])
-    watches, _ = vendor._vendor_watches(Gpu(), workload, Operator(workload).cases()[-1], cold=True)
-    labels = [label for label, _ in vendor.implementations(workload, torch) if "cudnn" not in label]
-    assert list(watches) == (["conv2d NCHW", "conv2d NHWC"] if workload.op == "conv2d" else labels)
 
 
 class Around(nn.Module):

@@ -76,12 +76,12 @@ def bench(arguments: argparse.Namespace) -> int:
         ours = times["tuned"] or times["default"]
         return [
             *(duration(times[column]) for column in benching.COLUMNS),
-            f"{times['vendor'] / ours:.2f}×" if times["vendor"] and ours else "-",
+            *(f"{times[theirs] / ours:.2f}×" if times[theirs] and ours else "-" for theirs in ("vendor", "stock")),
         ]
 
     output.say(f"Device: {rows[0].device} ({rows[0].evidence})")
     output.print_table(
-        ("layer", ">count", *(f">{column}" for column in benching.COLUMNS), ">speed-up", "note"),
+        ("layer", ">count", *(f">{column}" for column in benching.COLUMNS), ">speed-up", ">over stock", "note"),
         [*([row.name, row.count, *cells(asdict(row)), row.note] for row in rows), ["total", "", *cells(totals), ""]],
     )
     if untuned := sum(row.tuned is None for row in rows):

@@ -72,7 +72,7 @@ def show(arguments: argparse.Namespace) -> None:
     series = best_series(series)
     results = [summarise(one) for one in series]
     rows = [
-        asdict(result) | {"vendor_seconds": one.vendor_seconds} for result, one in zip(results, series, strict=True)
+        asdict(result) | {"vendor_seconds": one.vendor_seconds()} for result, one in zip(results, series, strict=True)
     ]
     if arguments.json:
         output.print_json({"tasks": rows})

@@ -44,6 +44,10 @@ class Kind(ABC):
         """The caller's stream: a number that identifies it, and a context in which launches go to it."""
         return 0, _NO_CHANGE
 
+    def is_capturing(self) -> bool:
+        """Whether the stream that launches go to is recording a graph."""
+        return False
+
     def wait(self) -> None:  # noqa: B027 (on the CPU there is nothing to wait for)
         """Until the caller's stream is idle."""
 
@@ -84,15 +88,18 @@ class CupyKind(Kind):
         if not self._may_compile:
             raise InputError(
                 "with compile=False, CuPy arrays must be contiguous, aligned to 16 bytes and apart from `out`, "
-                "as CuPy may compile a kernel to copy them"
+                "as the kernel that copies them has to be compiled"
             )
-        to[...] = source
+        self._gpu.arrays.copy(to, source)
 
     def stream(self) -> tuple[int, AbstractContextManager[Any]]:
         return self._cuda.get_current_stream().ptr, _NO_CHANGE
 
+    def is_capturing(self) -> bool:
+        return bool(self._gpu.stream.is_capturing())
+
     def wait(self) -> None:
-        self._gpu.stream.synchronize()
+        self._gpu.synchronize()
 
 
 class TorchKind(Kind):
@@ -103,14 +110,14 @@ class TorchKind(Kind):
     def __init__(self, gpu: Gpu | None) -> None:
         self._torch = sys.modules["torch"]
         self._gpu = gpu
-        self._device = self._torch.device("cuda", gpu.info.index) if gpu else self._torch.device("cpu")
+        self._device = gpu.torch_device(self._torch) if gpu else self._torch.device("cpu")
         self._streams: dict[int, Any] = {}
 
     def dtype(self, name: str) -> Any:
         return getattr(self._torch, name)
 
     def address(self, array: Any) -> int:
-        if array.device != self._device or (self._gpu and self._torch.cuda.current_device() != self._device.index):
+        if array.device != self._device or (self._gpu and self._torch.cuda.current_device() != self._gpu.info.index):
             raise InputError(
                 f"the library runs on {self._device}, which must be current, but a tensor is on {array.device}"
             )
@@ -132,7 +139,10 @@ class TorchKind(Kind):
         handle = self._torch.cuda.current_stream(self._device).cuda_stream
         if handle not in self._streams:
             self._streams[handle] = self._gpu.foreign_stream(handle)
-        return handle, self._streams[handle]
+        return handle, self._gpu.on_stream(self._streams[handle])
+
+    def is_capturing(self) -> bool:
+        return bool(self._gpu and self._gpu.stream.is_capturing())
 
     def wait(self) -> None:
         if self._gpu:

@@ -6,8 +6,8 @@ from typing import Any
 
 from gputune.deploy.arrays import Kind, Kinds
 from gputune.errors import Error, InputError
-from gputune.kernel import Buffer, Kernel
-from gputune.runner.device import Launcher
+from gputune.kernel import Buffer, Kernel, Launcher
+from gputune.runner.gpu import PER_THREAD_STREAM
 from gputune.trial import TrialError
 
 
@@ -27,6 +27,8 @@ class Program:
         self._sizes = {buffer.name: buffer.nbytes for buffer in kernel.buffers}
         self._dtypes: dict[tuple[Kind, str], Any] = {}
         self._scratch: dict[tuple[Kind, int, bool], tuple[dict[str, Any], object]] = {}
+        self._thread_scratch = threading.local()  # for per-thread default streams, which all have one handle
+        self._captured: dict[int, object] = {}
         self._has_scratch = len(kernel.buffers) > len(self.inputs) + 1
         # Two threads on one stream must not interleave launches that share scratch.
         self._launching = threading.Lock()
@@ -65,15 +67,22 @@ class Program:
         try:
             with self._launching, on_stream:
                 if self._has_scratch:
-                    key = (kind, stream, repack and compute)
-                    if key not in self._scratch:
-                        self._scratch[key] = self.allocate(kind, "scratch", *(["packed"] if key[2] else []))
-                    arguments.update(self._scratch[key][0])
+                    arguments.update(self._scratch_on(kind, stream, repack and compute))
                 for launch in self.kernel.launches:
                     if repack if launch.once else compute:
                         self.launcher(launch, [arguments[name] for name in launch.args])
         except TrialError as error:
             raise Error(f"the kernel failed: {error}") from error
+
+    def _scratch_on(self, kind: Kind, stream: int, with_packed: bool) -> dict[str, Any]:
+        per_thread, key = stream == PER_THREAD_STREAM, (kind, stream, with_packed)
+        kept: Any = vars(self._thread_scratch) if per_thread else self._scratch
+        if key not in kept:
+            kept[key] = self.allocate(kind, "scratch", *(["packed"] if with_packed else []))
+        if per_thread and kind.is_capturing():
+            self._captured[id(kept[key])] = kept[key]  # the graph may outlive the thread
+        arguments: dict[str, Any] = kept[key][0]
+        return arguments
 
 
 class BoundKernel:

@@ -6,6 +6,7 @@ from typing import Any
 
 from gputune.kernel import Kernel
 from gputune.space import Config, config_from_key
+from gputune.store.record import STOCK
 from gputune.store.series import Series
 from gputune.target import Target
 from gputune.templates.tunable import Tunable
@@ -25,6 +26,7 @@ class Entry:
     template: str
     seconds: float | None = None
     vendor_seconds: float | None = None
+    stock_seconds: float | None = None
     check: str = ""
     cubin: bytes | None = None  # for target.arch
 
@@ -46,7 +48,8 @@ class Entry:
             kernel=series.kernel(),
             template=winner.template,
             seconds=winner.seconds,
-            vendor_seconds=series.vendor_seconds,
+            vendor_seconds=series.vendor_seconds(),
+            stock_seconds=series.vendor_seconds(STOCK),
             check=winner.check,
         )
 

@@ -17,6 +17,7 @@ from gputune.kernel import identifier
 from gputune.runner import nvrtc
 from gputune.store import hdf5
 from gputune.store.file import read_records
+from gputune.store.record import STOCK, VENDOR
 from gputune.store.series import Series, all_series, best_series, on_one_device
 from gputune.task import Task, task_list, tunable_of
 from gputune.trial import DEFAULT, ESTIMATED, MEASURED, TrialError
@@ -60,7 +61,7 @@ def export(
     rows = {
         row
         for series in winners
-        for row in (series.winner_row, series.kernel_row, series.vendor_row)
+        for row in (series.winner_row, series.kernel_row, series.vendor_row(VENDOR), series.vendor_row(STOCK))
         if row is not None
     }
     files = folder.kernel_files(entries, model.latest.device, model.target, compiler)

@@ -20,6 +20,7 @@ from gputune.target import Target
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+TIMES = ("seconds", "vendor_seconds", "stock_seconds")
 CHECKSUMS = "SHA256SUMS"  # as `sha256sum --check` reads it
 
 
@@ -30,7 +31,7 @@ def kernel_files(entries: Sequence[Entry], device: str, target: Target, compiler
         assert entry.cubin is not None
         name, kernel = entry.name, entry.kernel.to_dict()
         files[f"{name}.cu"], files[f"{name}.cubin"] = kernel.pop("source").encode(), entry.cubin
-        described = ("layers", "workload", "evidence", "seconds", "vendor_seconds", "check", "config", "template")
+        described = ("layers", "workload", "evidence", *TIMES, "check", "config", "template")
         kernels.append(
             {"name": name}
             | {key: getattr(entry, key) for key in described}
@@ -132,14 +133,12 @@ def _verified_files(folder: Path) -> dict[str, bytes]:
 
 
 def _entry(manifest: Mapping[str, Any], kernel: Mapping[str, Any], files: Mapping[str, bytes]) -> Entry:
+    kernel = {"stock_seconds": None, **kernel}  # an older export lacks it
     return Entry(
         device=manifest["device"],
         target=Target(**manifest["hardware"]),
         config=config_from_key(config_key(kernel["config"])),
         kernel=Kernel.from_dict({**kernel, "source": files[kernel["source"]].decode()}),
         cubin=files[kernel["cubin"]],
-        **{
-            key: kernel[key]
-            for key in ("workload", "layers", "evidence", "template", "seconds", "vendor_seconds", "check")
-        },
+        **{key: kernel[key] for key in ("workload", "layers", "evidence", "template", "check", *TIMES)},
     )

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gputune.deploy.arrays import Kinds
@@ -12,8 +12,7 @@ from gputune.deploy.folder import read_folder
 from gputune.deploy.lookup import Catalog, Match
 from gputune.errors import Error, InputError, one_of
 from gputune.files import PathLike
-from gputune.runner import nvrtc
-from gputune.runner.device import Launcher
+from gputune.kernel import Launcher
 from gputune.runner.gpu import Gpu, count_gpus, trial_failures, uses_gpu
 from gputune.runner.host.device import HostDevice
 from gputune.store.file import path_list, read_records
@@ -74,6 +73,7 @@ class Library:
         self._compile = compile
         self._kinds = Kinds(gpu, compile)
         self._kernels: dict[Workload | Template, BoundKernel] = {}  # with nothing bound
+        self._duels: dict[Hashable, str | None] = {}  # what timing a layer against PyTorch's own call came to
         self._loading: dict[Workload | Template, threading.Lock] = {}
 
     def lookup(self, workload: Workload | Template | Task) -> Match:
@@ -136,11 +136,14 @@ class Library:
             return self._empty(a, broadcast_shape(tuple(a.shape), tuple(b.shape)), dtype, out)
         return self._kernel(BroadcastAdd(a.shape, b.shape, dtype, activation))(a, b, out=out)
 
-    def patch(self, module: Any, example_inputs: Any = None) -> Any:
-        """An inference copy of a torch.nn.Module, whose layers call these kernels."""
+    def patch(self, module: Any, example_inputs: Any = None, *, compare: bool = True) -> Any:
+        """An inference copy of a torch.nn.Module, whose layers call these kernels where they are the faster.
+
+        With compare=False, a layer that has no recorded vendor time is taken without timing it against PyTorch.
+        """
         from gputune.deploy.patch import PatchedModule
 
-        return PatchedModule(self, module, example_inputs)
+        return PatchedModule(self, module, example_inputs, one_of("compare", compare, (True, False)))
 
     def model(self, path: PathLike, shapes: Mapping[str, Sequence[int]] | None = None) -> "Model":
         """A whole ONNX network, on these kernels."""
@@ -189,7 +192,7 @@ class Library:
         return self._kernels[workload]
 
     def _load(self, match: Match) -> Launcher:
-        kernel, target = match._kernel, self._catalog.target
+        kernel = match._kernel
         try:
             if self._gpu is None:
                 if not self._compile:
@@ -197,11 +200,7 @@ class Library:
                 return HostDevice().load(kernel)
             # A new thread starts on GPU 0, and a module belongs to the GPU that was current when it loaded.
             with trial_failures(), self._gpu.cupy.cuda.Device(self._gpu.info.index):
-                if match._cubin:
-                    return self._gpu.load_image(kernel, match._cubin)
-                if target.capability > max(nvrtc.architectures()):
-                    return self._gpu.load(kernel)  # CuPy compiles PTX, which the driver translates
-                return self._gpu.load(kernel, nvrtc.build(kernel, target).file(kernel))
+                return self._gpu.load_image(kernel, match._cubin) if match._cubin else self._gpu.load(kernel)
         except TrialError as error:
             raise Error(f"the kernel {kernel.launches[-1].entry} does not load: {error}") from error
 

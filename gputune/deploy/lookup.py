@@ -24,6 +24,7 @@ class Match:
     evidence: str | None = None  # None where the config is borrowed, and nothing is known of it here
     seconds: float | None = None
     vendor_seconds: float | None = None
+    stock_seconds: float | None = None  # the vendor's time with PyTorch's default settings
     origin: str = ""  # the layer and the device that the config comes from
     template_changed: bool = False  # since it was tuned; the stored source runs, so the evidence still holds
     _kernel: Kernel = field(repr=False)
@@ -91,6 +92,7 @@ class Catalog:
             evidence=entry.evidence if exact or entry.evidence == DEFAULT else None,
             seconds=entry.seconds if exact else None,
             vendor_seconds=entry.vendor_seconds if exact else None,
+            stock_seconds=entry.stock_seconds if exact else None,
             origin=f"{entry.layers[0]} on {entry.device}",
             template_changed=entry.template != tunable.fingerprint,
             _kernel=entry.kernel,

@@ -30,6 +30,8 @@ class Model:
                 "lib.model needs compile=True, as CuPy compiles the operators between the layers; "
                 "it does so when the model loads, if the shapes are known"
             )
+        if library._gpu:
+            library._gpu.require_cupy_compiler()
         self._library = library
         self._onnx = OnnxModel(path)
         if missing := self._onnx.missing_operators():

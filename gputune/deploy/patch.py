@@ -2,16 +2,19 @@
 
 import hashlib
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gputune.deploy.call import BoundKernel
+from gputune.deploy.call import BoundKernel, Program
+from gputune.deploy.duel import duel, pytorch_call, sample_like
 from gputune.errors import Error, InputError
 from gputune.frontend import torch_graph
 from gputune.frontend.fusion import Layer, fuse
 from gputune.frontend.graph import Graph
+from gputune.runner.torch_cuda import EQUAL, STOCK, Precision, free_graph_memory
 from gputune.templates.reference import Array
 from gputune.wording import duration
 from gputune.workload import Workload
@@ -34,12 +37,13 @@ class PatchedLayer:
 class PatchedModule(torch.nn.Module):  # type: ignore[misc]
     """Traces a private copy of the module once for each set of input shapes. Results have no gradient."""
 
-    def __init__(self, library: "Library", module: Any, example_inputs: Any) -> None:
+    def __init__(self, library: "Library", module: Any, example_inputs: Any, compare: bool) -> None:
         super().__init__()
         self._library = library
         self._original = (torch_graph.inference_copy(module),)  # in a tuple, so that it is not a submodule
         self._traces: dict[Any, Any] = {}
-        self._binder = _Binder(library)
+        self._binder = _Binder(library.bind)
+        self._compare = compare
         self._layers: list[PatchedLayer] | None = None
         self._tracing = threading.Lock()
         self.eval()
@@ -61,6 +65,7 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
         leaves, structure = torch.utils._pytree.tree_flatten((args, kwargs))
         key = (
             structure,
+            self._library._gpu and Precision.current(torch),
             *(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")),
             *((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in leaves),
         )
@@ -79,9 +84,11 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
         fx_nodes = {node.name: node for node in module.graph.nodes}
         layers = fuse(graph)
         report = {}
-        for index, layer in enumerate(layers):
+        reasons = [self._objection(traced, layer, fx_nodes) for layer in layers]
+        if self._library._gpu and self._compare:
+            free_graph_memory(torch)
+        for index, (layer, reason) in enumerate(zip(layers, reasons, strict=True)):
             workload, last = layer.workload(graph), fx_nodes[layer.output]
-            reason = self._objection(workload, last.meta["val"])
             report[layer.head] = PatchedLayer(
                 layer.head.name, reason is None, reason or self._library.lookup(workload).found, workload
             )
@@ -104,21 +111,53 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
         self._layers = [report[node] for node in graph.nodes if node in report]
         return module
 
-    def _objection(self, workload: Workload, result: Any) -> str | None:
-        here = "cuda" if self._library._gpu else "cpu"
-        if result.device.type != here:
-            raise InputError(f"the library's kernels run on {here}, but the module runs on {result.device}")
-        match = self._library.lookup(workload)
-        if match.seconds and match.vendor_seconds and match.vendor_seconds < match.seconds:
-            return f"the vendor's kernel is faster: {duration(match.vendor_seconds)} against {duration(match.seconds)}"
-        return None
+    def _objection(self, traced: torch_graph.Traced, layer: Layer, fx_nodes: dict[str, Any]) -> str | None:
+        """Why the layer stays with PyTorch, or None."""
+        library, gpu, workload = self._library, self._library._gpu, layer.workload(traced.graph)
+        here, device = gpu.torch_device(torch).type if gpu else "cpu", fx_nodes[layer.output].meta["val"].device
+        if device.type != here:
+            raise InputError(f"the library's kernels run on {here}, but the module runs on {device}")
+        match, target = library.lookup(workload), library._catalog.target
+        precision = Precision.current(torch).bearing_on(workload, target) if gpu else EQUAL
+        recorded = {STOCK.bearing_on(workload, target): match.stock_seconds, EQUAL: match.vendor_seconds}.get(precision)
+        # Lower precision does not make the vendor slower, so a win at ours settles it too.
+        theirs = recorded or match.vendor_seconds
+        if match.seconds and theirs and theirs < match.seconds:
+            return f"the vendor's kernel is faster: {duration(theirs)} against {duration(match.seconds)}"
+        if gpu is None or recorded or not self._compare:
+            return None
+        return self._duel(traced, layer, fx_nodes, precision)
+
+    def _duel(
+        self, traced: torch_graph.Traced, layer: Layer, fx_nodes: dict[str, Any], precision: Precision
+    ) -> str | None:
+        library, graph, result = self._library, traced.graph, fx_nodes[layer.output].meta["val"]
+        constant = [key for key, name in layer.operands(()).items() if key in ("w", "bias") and name in graph.constants]
+        sources = [fx_nodes[name] for name in layer.operands(constant).values()]
+        strides = tuple(value.stride() for value in (result, *(node.meta["val"] for node in sources)))
+        key = (layer.workload(graph), precision, torch.backends.cudnn.benchmark, strides, *(n.op for n in layer.nodes))
+
+        def bind_apart(workload: Workload, **fixed: Any) -> BoundKernel:
+            """With scratch of its own, so that nothing of the timing stays on the GPU."""
+            shared = library._kernel(workload)._program
+            return BoundKernel(Program(shared.kernel, shared.launcher, shared.kinds), fixed)
+
+        if key not in library._duels:
+            assert library._gpu is not None
+            library._duels[key] = duel(
+                library._gpu,
+                _KernelCall(_Binder(bind_apart), graph, layer, result),
+                pytorch_call(traced.module, sources, fx_nodes[layer.output]),
+                [sample_like(node.meta["val"]) for node in sources],
+            )
+        return library._duels[key]
 
 
 class _Binder:
     """Lets all traces share one copy of each folded weight, and of each repack."""
 
-    def __init__(self, library: "Library") -> None:
-        self._library = library
+    def __init__(self, bind: Callable[..., BoundKernel]) -> None:
+        self._bind = bind
         self._tensors: dict[Any, Any] = {}
         self._kernels: dict[Any, BoundKernel] = {}
 
@@ -129,7 +168,7 @@ class _Binder:
                 self._tensors[key] = torch.from_numpy(fixed[name]).to(device)
         whole = (workload, *keys.items())
         if whole not in self._kernels:
-            self._kernels[whole] = self._library.bind(workload, **{name: self._tensors[keys[name]] for name in keys})
+            self._kernels[whole] = self._bind(workload, **{name: self._tensors[keys[name]] for name in keys})
         return self._kernels[whole]
 
 

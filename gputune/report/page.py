@@ -127,7 +127,7 @@ def _layers(series: Sequence[Series]) -> list[Markup]:
                     duration(result.seconds),
                     tag("small", result.evidence or ("dropped" if result.dropped else "no time")),
                 ),
-                *(duration(seconds) for seconds in (result.default_seconds, one.vendor_seconds, roofline)),
+                *(duration(seconds) for seconds in (result.default_seconds, one.vendor_seconds(), roofline)),
                 Markup(charts.bars(max(seconds or 0 for seconds in times.values()), **times)),
                 describe_config(result.config),
                 result.trials,

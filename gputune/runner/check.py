@@ -1,18 +1,23 @@
-"""Checks a kernel's output, element by element, in buffers that show up stray reads and writes."""
+"""Checks a kernel's output, element by element, in buffers that show up stray reads and writes.
+
+All of it runs on the device, and only a few counts come back. A case's arrays may lie there, or on the host.
+"""
+
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from gputune.kernel import Buffer, Kernel
-from gputune.runner.device import Device, DeviceArray, Launcher, run_launches
+from gputune.kernel import Buffer, DeviceArray, Kernel, Launcher
+from gputune.runner.array_kernels import UNWRITTEN
+from gputune.runner.device import Device, run_launches
 from gputune.templates.reference import Array
 from gputune.templates.tunable import Case, Tolerance
 from gputune.trial import Failure, TrialError
 
 GUARD_BYTES = 4096
-POISON = 0xFF  # a NaN in every floating-point type
-# Another NaN, which arithmetic on POISON never gives, so that "not written" differs from "computed from garbage".
-UNWRITTEN = {"float16": 0x7E5A, "float32": 0x7FC5A5A5, "float64": 0x7FF85A5A5A5A5A5A, "int32": 0x7FC5A5A5}
-CHUNK = 2**20  # elements compared at a time, which keeps the temporaries small
+POISON = 2**64 - 1  # a NaN in every floating-point type
+PIECE = 2**23  # elements that are uploaded at a time, of an array that the device does not keep
 
 
 class GuardedBuffers:
@@ -22,36 +27,45 @@ class GuardedBuffers:
         self.device = device
         self.kernel = kernel
         self.case = case
-        self._raw: dict[str, DeviceArray] = {}
         self.arrays: dict[str, DeviceArray] = {}
+        self._guards: dict[str, DeviceArray] = {}  # by where they lie
+        self._poison = device.empty((GUARD_BYTES,), "uint8")
+        device.arrays.fill(self._poison, POISON)
         for buffer in kernel.buffers:
-            raw = self._raw[buffer.name] = device.empty((buffer.nbytes + 2 * GUARD_BYTES,), "uint8")
-            raw.fill(POISON)
-            array = self.arrays[buffer.name] = raw[GUARD_BYTES:-GUARD_BYTES].view(buffer.dtype).reshape(buffer.shape)
+            guard = GUARD_BYTES // np.dtype(buffer.dtype).itemsize
+            whole = device.empty((math.prod(buffer.shape) + 2 * guard,), buffer.dtype)
+            device.arrays.fill(whole, POISON)
+            self._guards[f"before buffer {buffer.name}"] = whole[:guard]
+            self._guards[f"after buffer {buffer.name}"] = whole[-guard:]
+            array = self.arrays[buffer.name] = whole[guard:-guard].reshape(buffer.shape)
             if buffer.role == "input":
-                device.upload(array, _matching(buffer, case.inputs.get(buffer.name)))
+                values = _matching(buffer, case.inputs.get(buffer.name))
+                (device.arrays.copy if device.holds(values) else device.upload)(array, values)
         _matching(kernel.output, case.expected)
         self.clear_output()
 
     def clear_output(self) -> None:
-        output = self.kernel.output
-        self._raw[output.name][GUARD_BYTES:-GUARD_BYTES].view(_bits(output.dtype)).fill(UNWRITTEN[output.dtype])
+        self.device.arrays.fill(self.arrays[self.kernel.output.name], UNWRITTEN[self.kernel.output.dtype])
 
     def run(self, launcher: Launcher) -> None:
         run_launches(self.kernel, launcher, self.arrays, once=True)
         run_launches(self.kernel, launcher, self.arrays, once=False)
+        self.device.synchronize()
 
     def verify(self, tolerance: Tolerance) -> None:
-        for name, raw in self._raw.items():
-            for side, guard in (("before", raw[:GUARD_BYTES]), ("after", raw[-GUARD_BYTES:])):
-                if (self.device.download(guard) != POISON).any():
-                    raise TrialError(Failure.FAULT, f"the kernel wrote {side} buffer {name}")
-        compare(self.device.download(self.arrays[self.kernel.output.name]), self.case, tolerance)
-
-    def verify_inputs(self) -> None:
-        for name, values in self.case.inputs.items():
-            if not np.array_equal(self.device.download(self.arrays[name]), values, equal_nan=True):
-                raise TrialError(Failure.WRONG, f"the kernel changed its input {name}")
+        device, guards, inputs = self.device, self._guards, self.case.inputs
+        tally = device.put(np.zeros(len(guards) + len(inputs), np.uint64))
+        for index, guard in enumerate(guards.values()):
+            device.arrays.count_differences(guard, self._poison, tally[index:])
+        for index, (name, values) in enumerate(inputs.items(), len(guards)):
+            for _, part, original in _pieces(device, self.arrays[name], values):
+                device.arrays.count_differences(part, original, tally[index:])
+        changed = [place for place, count in zip([*guards, *inputs], device.download(tally), strict=True) if count]
+        if changed and changed[0] in guards:
+            raise TrialError(Failure.FAULT, f"the kernel wrote {changed[0]}")
+        compare(device, self.arrays[self.kernel.output.name], self.case, tolerance)
+        if changed:
+            raise TrialError(Failure.WRONG, f"the kernel changed its input {changed[0]}")
 
 
 def check_kernel(
@@ -60,38 +74,36 @@ def check_kernel(
     buffers = GuardedBuffers(device, kernel, case)
     buffers.run(launcher)
     buffers.verify(tolerance)
-    buffers.verify_inputs()
     return buffers
 
 
-def compare(output: Array, case: Case, tolerance: Tolerance) -> None:
-    relative, absolute = tolerance
-    got, expected = output.reshape(-1), case.expected.reshape(-1)
-    unwritten = np.count_nonzero(got.view(_bits(got.dtype.name)) == UNWRITTEN[got.dtype.name])
+def compare(device: Device, output: DeviceArray, case: Case, tolerance: Tolerance) -> None:
+    tally = device.put(np.zeros(2, np.uint64))
+    for start, part, wanted in _pieces(device, output, case.expected):
+        device.arrays.compare(part, wanted, tolerance, output.size - start, tally)
+    unwritten, distance = map(int, device.download(tally))
     if unwritten:
-        raise TrialError(Failure.UNWRITTEN, f"{unwritten} of {got.size} outputs were never written")
-    for start in range(0, got.size, CHUNK):
-        part, wanted = got[start : start + CHUNK], expected[start : start + CHUNK]
-        if tolerance == (0, 0):
-            wanted = wanted.astype(got.dtype)
-        with np.errstate(invalid="ignore"):
-            right = np.abs(part - wanted) <= absolute + relative * np.abs(wanted)
-        if not (finite := np.isfinite(wanted)).all():  # any error would be within the tolerance of an infinity
-            right = np.where(finite, right, (part == wanted) | (np.isnan(part) & np.isnan(wanted)))
-        if not right.all():
-            first = int(np.argmin(right))
-            position = [int(i) for i in np.unravel_index(start + first, output.shape)]
-            inputs = "integer" if case.integers else "random"
-            raise TrialError(
-                Failure.WRONG, f"on {inputs} inputs, output {position} is {part[first]}, not {wanted[first]}"
-            )
+        raise TrialError(Failure.UNWRITTEN, f"{unwritten} of {output.size} outputs were never written")
+    if distance:
+        first = output.size - distance
+        got, wanted = (array.reshape(-1)[first : first + 1] for array in (output, case.expected))
+        got, wanted = device.download(got), device.download(wanted) if device.holds(wanted) else wanted
+        position = [int(i) for i in np.unravel_index(first, output.shape)]
+        inputs = "integer" if case.integers else "random"
+        raise TrialError(Failure.WRONG, f"on {inputs} inputs, output {position} is {got[0]}, not {wanted[0]}")
+
+
+def _pieces(device: Device, array: DeviceArray, values: Array) -> Iterator[tuple[int, DeviceArray, DeviceArray]]:
+    """Like parts of the two, both on the device, and where they start."""
+    if device.holds(values):
+        yield 0, array, values
+        return
+    array, values = array.reshape(-1), values.reshape(-1)
+    for start in range(0, array.size, PIECE):
+        yield start, array[start : start + PIECE], device.put(values[start : start + PIECE])
 
 
 def _matching(buffer: Buffer, values: Array | None) -> Array:
     if values is None or values.shape != buffer.shape or (buffer.role == "input" and values.dtype != buffer.dtype):
         raise TrialError(Failure.LAUNCH, f"buffer {buffer.name} differs from that of the default config")
     return values
-
-
-def _bits(dtype: str) -> str:
-    return f"uint{8 * np.dtype(dtype).itemsize}"

@@ -68,15 +68,15 @@ def _run(packed: bytes, on_gpu: bool) -> tuple[Any, Exception | None, str]:
 
 
 @functools.cache
-def _first_gpu() -> GpuInfo | str:
-    """The GPU that a worker measures on, or why it has none."""
+def _first_gpu() -> tuple[GpuInfo | str, float]:
+    """The GPU that a worker measures on, or why it has none; and since when it has been asked."""
     try:
-        return find_gpus()[0]
+        return find_gpus()[0], time.time()
     except Error as error:
-        return str(error)
+        return str(error), time.time()
 
 
-def _describe() -> GpuInfo | str:
+def _describe() -> tuple[GpuInfo | str, float]:
     return _first_gpu()
 
 
@@ -89,6 +89,8 @@ class Members:
         self.wanted = wanted
         self.gpus: dict[str, GpuInfo | str] = {}  # by address; text says why a worker is of no use
         self.threads: dict[str, int] = {}
+        self._since: dict[str, float] = {}
+        self._spare: set[str] = set()
         self._probes: dict[str, Any] = {}
         self._last_seen = time.monotonic()
 
@@ -100,7 +102,8 @@ class Members:
         found = list(self.threads)
         if self.accepts:
             self._probe()
-            found = [at for at in found if isinstance(gpu := self.gpus.get(at), GpuInfo) and self.accepts(gpu)]
+            gpus = {at: gpu for at in found if isinstance(gpu := self.gpus.get(at), GpuInfo) and self.accepts(gpu)}
+            found = self._one_for_each_gpu(gpus)
         if found:
             self._last_seen = time.monotonic()
         elif time.monotonic() - self._last_seen > WAIT_SECONDS * (4 if self._probes else 1):
@@ -113,14 +116,23 @@ class Members:
             time.sleep(POLL_SECONDS)
         return found
 
+    def _one_for_each_gpu(self, gpus: dict[str, GpuInfo]) -> list[str]:
+        """Two workers on one GPU would time at once. Every run takes the one that has served longer."""
+        chosen: dict[str, str] = {}
+        for at in sorted(gpus, key=self._since.__getitem__):
+            if (first := chosen.setdefault(gpus[at].uuid, at)) != at and at not in self._spare:
+                self._spare.add(at)
+                log.warning("%s has the same GPU as %s, and only stands by; check CUDA_VISIBLE_DEVICES.", at, first)
+        return list(chosen.values())
+
     def _probe(self) -> None:
         for at, worker in self.client.scheduler_info(n_workers=-1)["workers"].items():
             if worker["resources"].get(RESOURCE, 0) >= 1 and at not in self.gpus and at not in self._probes:
                 self._probes[at] = self.client.submit(_describe, workers=[at], pure=False, priority=10**9)
         for at, probe in list(self._probes.items()):
             if probe.done():
-                self.gpus[at] = (
-                    probe.result() if probe.status == "finished" else f"gputune fails there: {probe.exception()}"
+                self.gpus[at], self._since[at] = (
+                    probe.result() if probe.status == "finished" else (f"gputune fails there: {probe.exception()}", 0)
                 )
             if probe.done() or at not in self.threads:
                 del self._probes[at]

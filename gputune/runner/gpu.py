@@ -3,6 +3,7 @@
 import functools
 import logging
 import tempfile
+import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +13,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gputune.errors import Error, one_of
-from gputune.kernel import Kernel, Launch
-from gputune.runner.device import DeviceArray, Launcher
-from gputune.runner.worker import Worker
+from gputune.kernel import DeviceArray, Kernel, Launch, Launcher
+from gputune.runner import driver, nvrtc
+from gputune.runner.array_kernels import ArrayKernels
+from gputune.runner.device import Device
+from gputune.runner.worker import call_in_worker
 from gputune.target import TARGETS, Target, nearest_target
 from gputune.templates.reference import Array
 from gputune.trial import Failure, TrialError
@@ -22,6 +25,10 @@ from gputune.trial import Failure, TrialError
 T = TypeVar("T")
 
 RUNNERS = ("auto", "cuda", "offline")
+INSTALL_CUPY = "pip install 'cupy-cuda12x>=13.6,<14.3'"
+PER_THREAD_STREAM = 2  # the one handle of every thread's own default stream
+
+_raising_limits = threading.Lock()
 
 log = logging.getLogger("gputune")
 
@@ -41,8 +48,8 @@ def import_cupy() -> Any:
     """On demand, as it takes seconds."""
     try:
         import cupy
-    except ImportError as error:
-        raise Error(f"CuPy does not load ({error}); install it with: pip install cupy-cuda12x") from error
+    except Exception as error:  # beside the wrong cuda-bindings, it is a TypeError
+        raise Error(f"CuPy does not load ({type(error).__name__}: {error}); mend it with: {INSTALL_CUPY}") from error
     return cupy
 
 
@@ -83,13 +90,10 @@ def _list_gpus() -> list[GpuInfo]:
 
 def find_gpus() -> list[GpuInfo]:
     """Asked in a worker, so that the caller's process never starts CUDA."""
-    worker = Worker()
     try:
-        return worker.call(_list_gpus)
+        return call_in_worker(_list_gpus)
     except TrialError as error:
         raise Error(f"CUDA did not answer when asked for its GPUs: {error.message}") from error
-    finally:
-        worker.kill()
 
 
 @functools.cache
@@ -114,10 +118,11 @@ def describe_gpu(index: int) -> GpuInfo:
         threads_per_sm=attributes["MaxThreadsPerMultiProcessor"],
         blocks_per_sm=attributes["MaxBlocksPerMultiprocessor"],
     )
-    # Cut or padded to 16 bytes, in case CuPy has read them as a C string.
-    identity = f"GPU-{uuid.UUID(bytes=properties['uuid'][:16].ljust(16, bytes(1)))}"
+    # CuPy reads the UUID as a C string, which runs on past its 16 bytes or stops at a zero among them.
+    bus_id, raw = cuda.Device(index).pci_bus_id, properties["uuid"][:16]
+    identity = f"GPU-{uuid.UUID(bytes=raw if len(raw) == 16 else driver.device_uuid(bus_id))}"
     major, minor = divmod(cuda.runtime.driverGetVersion() // 10, 100)
-    return GpuInfo(index, name, identity, cuda.Device(index).pci_bus_id, f"CUDA {major}.{minor}", target)
+    return GpuInfo(index, name, identity, bus_id, f"CUDA {major}.{minor}", target)
 
 
 @contextmanager
@@ -135,23 +140,42 @@ def trial_failures() -> Iterator[None]:
         raise TrialError(Failure.LAUNCH if refused else Failure.FAULT, str(error)) from error
 
 
-class Gpu:
+class Gpu(Device):
     """The current CuPy device. Work goes to the current stream."""
 
     def __init__(self) -> None:
         self.cupy = import_cupy()
-        self._own_stream: Any = None
         self.info = describe_gpu(self.cupy.cuda.runtime.getDevice())
 
     @classmethod
     def claim(cls, index: int) -> "Gpu":
         """Make a GPU current, with a stream of our own: the default one cannot be captured."""
-        cuda = import_cupy().cuda
-        cuda.Device(index).use()
+        import_cupy().cuda.Device(index).use()
         gpu = cls()
-        gpu._own_stream = cuda.Stream(non_blocking=True)
-        gpu._own_stream.use()
+        gpu.own_stream.use()
         return gpu
+
+    @functools.cached_property
+    def own_stream(self) -> Any:
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    @functools.cached_property
+    def arrays(self) -> ArrayKernels:
+        return ArrayKernels(self.load)
+
+    def require_cupy_compiler(self) -> None:
+        """For CuPy's own operators, which only `lib.model` uses."""
+        nvrtc.version()  # CuPy takes the NVRTC that is loaded already, and the newer of two
+        theirs, target = self.cupy.cuda.nvrtc, self.info.target
+        if target.capability < min(theirs.getSupportedArchs()):
+            raise Error(
+                f"CuPy has taken NVRTC {theirs.getVersion()[0]}, which cannot compile its operators for {target.arch}. "
+                "A CUDA 13 build of PyTorch brings that one: make the model before importing PyTorch, or install "
+                "PyTorch's CUDA 12.6 build"
+            )
+
+    def torch_device(self, torch: Any) -> Any:
+        return torch.device("cuda", self.info.index)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
         return self.cupy.empty(shape, dtype)
@@ -163,17 +187,21 @@ class Gpu:
         values: Array = array.get()
         return values
 
+    def holds(self, array: DeviceArray | Array) -> bool:
+        return isinstance(array, self.cupy.ndarray)
+
     def load(self, kernel: Kernel, cubin: Path | None = None) -> Launcher:
-        """From a cubin built ahead, or else from source. CuPy remembers modules by path: never reuse one."""
-        module = (
-            self.cupy.RawModule(path=str(cubin))
-            if cubin
-            else self.cupy.RawModule(code=kernel.source, options=_cupy_flags(kernel))
-        )
+        """CuPy remembers modules by path: never reuse one for other contents."""
+        if cubin is None:
+            newer = self.info.target.capability > max(nvrtc.architectures())
+            cubin = (nvrtc.build_ptx(kernel) if newer else nvrtc.build(kernel, self.info.target)).file(kernel)
+        module = self.cupy.RawModule(path=str(cubin))
         functions = {launch.entry: module.get_function(launch.entry) for launch in kernel.launches}
-        for launch in sorted(kernel.launches, key=lambda launch: launch.shared_bytes):
-            if launch.shared_bytes:
-                functions[launch.entry].max_dynamic_shared_size_bytes = launch.shared_bytes
+        # Kernels that differ only in their launches share a function, so its limit may only ever rise.
+        with _raising_limits:
+            for launch in kernel.launches:
+                if launch.shared_bytes > functions[launch.entry].max_dynamic_shared_size_bytes:
+                    functions[launch.entry].max_dynamic_shared_size_bytes = launch.shared_bytes
 
         def launcher(launch: Launch, arrays: Sequence[DeviceArray]) -> None:
             functions[launch.entry](launch.grid, launch.block, tuple(arrays), shared_mem=launch.shared_bytes)
@@ -188,7 +216,7 @@ class Gpu:
             return self.load(kernel, path)
 
     def foreign_stream(self, handle: int) -> Any:
-        """Another library's stream, as a context in which launches go to it."""
+        """Another library's stream."""
         with warnings.catch_warnings():
             # Its successor, Stream.from_external, is absent from CuPy 13.
             warnings.simplefilter("ignore", DeprecationWarning)
@@ -198,8 +226,21 @@ class Gpu:
     def stream(self) -> Any:
         return self.cupy.cuda.get_current_stream()
 
+    @contextmanager
+    def on_stream(self, stream: Any) -> Iterator[None]:
+        """CuPy's own `with stream:` returns to the enclosing `with`, and so forgets a caller's `stream.use()`."""
+        before = self.stream
+        stream.use()
+        try:
+            yield
+        finally:
+            before.use()
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
+
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
-        """Record the launches that `work` makes as a CUDA graph, and return what replays it."""
+        """Record `work`'s launches as a CUDA graph, and return what replays it. It keeps no buffer alive."""
         stream = self.stream
         stream.begin_capture()
         try:
@@ -215,7 +256,7 @@ class Gpu:
         self.stream.synchronize()
         # A pool of its own, so that nothing else is ever handed the graph's memory.
         pool, stream = cuda.MemoryPool(), cuda.Stream(non_blocking=True)
-        with stream, cuda.using_allocator(pool.malloc):
+        with self.on_stream(stream), cuda.using_allocator(pool.malloc):
             compute()  # compiles CuPy's own kernels, and fills the pool
             stream.synchronize()
             launch = self.capture(lambda: results.append(compute()))
@@ -231,8 +272,3 @@ class Gpu:
         end.record()
         end.synchronize()
         return float(self.cupy.cuda.get_elapsed_time(start, end)) / 1e3
-
-
-def _cupy_flags(kernel: Kernel) -> tuple[str, ...]:
-    """CuPy adds -ftz=true itself, and NVRTC objects to a repeated option."""
-    return tuple(flag for flag in kernel.flags if flag != "-ftz=true")

@@ -3,32 +3,32 @@
 import functools
 import socket
 import time
-from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from gputune.errors import Error
-from gputune.kernel import Kernel
+from gputune.kernel import Kernel, Launcher
 from gputune.runner import nvml, nvrtc, timing
+from gputune.runner.cases import DEVICE_SHARE, CaseStore
 from gputune.runner.check import GuardedBuffers, check_kernel, compare
-from gputune.runner.device import run_launches
+from gputune.runner.device import Device, run_launches
 from gputune.runner.gpu import Gpu, trial_failures
 from gputune.runner.host.device import HostDevice
 from gputune.runner.timing import Stopwatch, Timing
 from gputune.runner.worker import SETUP_SECONDS, allow
 from gputune.space import Config
 from gputune.templates.operators import Operator
-from gputune.templates.tunable import Case, Tunable
-from gputune.trial import Outcome
+from gputune.templates.tunable import Case, Tolerance, Tunable
+from gputune.trial import Failure, Outcome, TrialError
 from gputune.workload import BroadcastAdd
 
-CASE_CACHE_BYTES = 2 * 2**30
 WHOLE_FLOPS = 0.5e9  # the most that the CPU checks without shrinking the workload
 WHOLE_BYTES = 32 * 2**20
 # Rates that stretch the timeout for large workloads, each for one second.
 SLOWEST_HOST_FLOPS = 2e7
 SLOWEST_GPU_FLOPS = 5e10
 SLOWEST_CHECK_BYTES = 5e7
+CAPTURE_SECONDS = 10
 TIMING_ATTEMPTS = 3
 
 
@@ -45,28 +45,34 @@ class Policy:
     cold: bool = True  # rotate buffers past L2
 
 
-class _Process:
-    """What a worker keeps between jobs."""
+@dataclass
+class Claim:
+    """What a GPU worker keeps between jobs."""
 
-    def __init__(self) -> None:
-        self.cases: OrderedDict[tuple[str, str], list[Case]] = OrderedDict()
-        self.gpu: Gpu | None = None
-        self.last_busy = -float("inf")
-
-
-@functools.cache
-def _process() -> _Process:
-    return _Process()
+    gpu: Gpu
+    store: CaseStore
+    last_busy: float = -float("inf")
 
 
-def cases_of(tunable: Tunable) -> list[Case]:
-    cases, key = _process().cases, (tunable.name, tunable.fingerprint)
-    if key not in cases:
-        cases[key] = tunable.cases()
-    cases.move_to_end(key)
-    while len(cases) > 1 and sum(case.nbytes for kept in cases.values() for case in kept) > CASE_CACHE_BYTES:
-        cases.popitem(last=False)
-    return cases[key]
+_claim: Claim | None = None
+
+
+def claimed() -> Claim:
+    if _claim is None:
+        raise Error("this worker has no GPU")
+    return _claim
+
+
+def _check_within(
+    seconds: float, device: Device, kernel: Kernel, launcher: Launcher, case: Case, tolerance: Tolerance
+) -> GuardedBuffers:
+    """Only the candidate's own run counts against its time."""
+    buffers = GuardedBuffers(device, kernel, case)
+    allow(seconds)
+    buffers.run(launcher)
+    allow(SETUP_SECONDS)
+    buffers.verify(tolerance)
+    return buffers
 
 
 def check_on_host(tunable: Tunable, config: Config, timeout: float) -> str:
@@ -80,8 +86,8 @@ def check_on_host(tunable: Tunable, config: Config, timeout: float) -> str:
         device = HostDevice(backwards)
         allow(SETUP_SECONDS)
         launcher = device.load(kernel)
-        allow(timeout + (subject.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS)
-        check_kernel(device, kernel, launcher, case, subject.tolerance(config, case))
+        limit = timeout + (subject.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS
+        _check_within(limit, device, kernel, launcher, case, subject.tolerance(config, case))
     if subject.identity == tunable.identity:
         return "cpu, whole"
     return f"cpu, smaller shape {subject.identity['input']} and {subject.identity['weight']}"
@@ -89,56 +95,61 @@ def check_on_host(tunable: Tunable, config: Config, timeout: float) -> str:
 
 def claim_gpu(index: int) -> None:
     """A GPU worker's first job. It runs a kernel known to be right, to tell a bad GPU from a bad candidate."""
+    global _claim
     with trial_failures():
-        gpu = _process().gpu = Gpu.claim(index)
+        gpu = Gpu.claim(index)
+        _claim = Claim(gpu, CaseStore(gpu, DEVICE_SHARE * gpu.info.target.memory_bytes))
+        nvml.driver_version(gpu.info.bus_id)  # starting NVML can take seconds
         add = Operator(BroadcastAdd((64, 1024), (1024,)))
         kernel, case = add.render(add.default()), add.cases()[0]
-        launcher = gpu.load(kernel, nvrtc.build(kernel, gpu.info.target).file(kernel))
+        launcher = gpu.load(kernel)
         allow(120)
-        check_kernel(gpu, kernel, launcher, case, (0, 0))
-
-
-def claimed_gpu() -> Gpu:
-    gpu = _process().gpu
-    if gpu is None:
-        raise Error("this worker has no GPU")
-    return gpu
+        output = check_kernel(gpu, kernel, launcher, case, (0, 0)).arrays[kernel.output.name]
+        # The checker is a kernel too, and one that did nothing would pass every candidate.
+        spoilt = case.expected.copy()
+        spoilt.flat[-1] += 1
+        try:
+            compare(gpu, output, replace(case, expected=spoilt), (0, 0))
+        except TrialError:
+            return
+        raise TrialError(Failure.FAULT, "the comparison on the GPU missed a wrong element")
 
 
 class Contender:
     """A candidate that has passed its checks on the GPU, ready to be timed."""
 
-    def __init__(self, tunable: Tunable, candidate: Candidate, policy: Policy) -> None:
-        gpu, kernel = claimed_gpu(), candidate.kernel
+    def __init__(self, tunable: Tunable, candidate: Candidate, cases: Sequence[Case], policy: Policy) -> None:
+        gpu, kernel = claimed().gpu, candidate.kernel
         self.kernel = kernel
         allow(SETUP_SECONDS)
-        cases = cases_of(tunable)
         launcher = gpu.load(kernel, candidate.binary.file(kernel))
+        limit = policy.timeout + kernel.nbytes / SLOWEST_CHECK_BYTES + tunable.flops / SLOWEST_GPU_FLOPS
         for case in cases:
-            allow(policy.timeout + kernel.nbytes / SLOWEST_CHECK_BYTES + tunable.flops / SLOWEST_GPU_FLOPS)
             self._tolerance = tunable.tolerance(candidate.config, case)
-            self.buffers: GuardedBuffers = check_kernel(gpu, kernel, launcher, case, self._tolerance)
+            self.buffers = _check_within(limit, gpu, kernel, launcher, case, self._tolerance)
         arrays = self.buffers.arrays
-
-        self.repack_seconds = None
-        if any(launch.once for launch in kernel.launches):
-            repack = functools.partial(run_launches, kernel, launcher, arrays, True)
-            self.repack_seconds = gpu.elapsed(repack, lead_in=repack)
 
         self.buffers.clear_output()
         used = {name for launch in kernel.launches if not launch.once for name in launch.args}
         rotated = {b.name: arrays[b.name] for b in kernel.buffers if b.name in used and b.role != "scratch"}
         self._sets = [arrays | copies for copies in timing.rotation(gpu, rotated, policy.cold)]
+
+        allow(limit + CAPTURE_SECONDS)
+        self.repack_seconds = None
+        if any(launch.once for launch in kernel.launches):
+            repack = functools.partial(run_launches, kernel, launcher, arrays, True)
+            self.repack_seconds = gpu.elapsed(repack, lead_in=repack)
         self.watch = Stopwatch(
             gpu, [functools.partial(run_launches, kernel, launcher, each, False) for each in self._sets]
         )
 
     def outcome(self, taken: Timing, note: str) -> Outcome:
         """Checks the output again: the replays wrote it many times over, on used scratch buffers."""
-        gpu = claimed_gpu()
+        gpu = claimed().gpu
+        allow(SETUP_SECONDS)
         self.buffers.verify(self._tolerance)
         if len(self._sets) > 1:
-            compare(gpu.download(self._sets[-1][self.kernel.output.name]), self.buffers.case, self._tolerance)
+            compare(gpu, self._sets[-1][self.kernel.output.name], self.buffers.case, self._tolerance)
         driver = ", ".join(filter(None, (nvml.driver_version(gpu.info.bus_id), gpu.info.driver)))
         return Outcome(
             taken.seconds,
@@ -155,15 +166,15 @@ def time_undisturbed(
     watches: Sequence[Stopwatch], policy: Policy, samples: int, best: float | None
 ) -> tuple[list[Timing], str]:
     """The timings, and a note if even the last attempt was disturbed."""
-    process, bus_id = _process(), claimed_gpu().info.bus_id
+    claim, bus_id = claimed(), claimed().gpu.info.bus_id
     for _ in range(TIMING_ATTEMPTS):
         allow(policy.timeout + sum(4 * (samples + 1) * watch.replay_seconds for watch in watches))
-        idle = time.monotonic() - process.last_busy > 2
+        idle = time.monotonic() - claim.last_busy > 2
         before = nvml.disturbance(bus_id)
         timings = timing.time_together(
             watches, timing.WAKE_UP_SECONDS if idle else timing.WARM_UP_SECONDS, samples, best
         )
-        process.last_busy = time.monotonic()
+        claim.last_busy = time.monotonic()
         if not (cause := before or nvml.disturbance(bus_id)):
             return timings, ""
         time.sleep(0.05)
@@ -174,7 +185,21 @@ def measure(
     tunable: Tunable, candidates: Sequence[Candidate], policy: Policy, samples: int, best: float | None
 ) -> list[Outcome]:
     """Check the candidates, and time them interleaved."""
-    with trial_failures():
-        contenders = [Contender(tunable, candidate, policy) for candidate in candidates]
-        timings, note = time_undisturbed([contender.watch for contender in contenders], policy, samples, best)
-        return [contender.outcome(taken, note) for contender, taken in zip(contenders, timings, strict=True)]
+    store = claimed().store
+
+    def attempt(cases_of: Callable[[Tunable], list[Case]]) -> list[Outcome]:
+        with trial_failures():
+            cases = cases_of(tunable)
+            contenders = [Contender(tunable, candidate, cases, policy) for candidate in candidates]
+            timings, note = time_undisturbed([contender.watch for contender in contenders], policy, samples, best)
+            return [contender.outcome(taken, note) for contender, taken in zip(contenders, timings, strict=True)]
+
+    try:
+        return attempt(store.cases)
+    except TrialError as error:
+        if error.failure != Failure.BUSY:
+            raise
+    # The references may be what fills the GPU.
+    allow(SETUP_SECONDS)
+    store.give_way()
+    return attempt(store.host_cases)

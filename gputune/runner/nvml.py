@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
-import os
 from typing import Any
+
+from gputune.runner import driver
+from gputune.runner.worker import ask_parent
 
 # Hardware slowdown, the two thermal ones and the power brake. The ordinary power cap is part of how a GPU runs.
 THROTTLING = 0x08 | 0x20 | 0x40 | 0x80
@@ -36,7 +38,8 @@ def disturbance(bus_id: str) -> str | None:
         if pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & THROTTLING:
             return "the GPU was throttled"
     with contextlib.suppress(pynvml.NVMLError):
-        # In a container our own id is not the one listed, so count. The parent waits for us, and is idle.
-        if sum(process.pid != os.getppid() for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) > 1:
+        # In a container NVML lists other ids than ours, so count. The parent waits for us, and is idle.
+        others = len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) - 1
+        if others > 1 or (others == 1 and not ask_parent(driver.has_context, bus_id)):
             return "another process was on the GPU"
     return None

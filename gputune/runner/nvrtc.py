@@ -96,7 +96,7 @@ def build(kernel: Kernel, target: Target) -> Binary:
     path = cache_path(".built", kernel.source, kernel.flags, target.arch, version())
     binary = _read_cached(path)
     if binary is None:
-        cubin, log = _compile(kernel, target)
+        cubin, log = _compile(kernel, target.arch, "CUBIN")
         binary = Binary(cubin, parse_usage(log))
         header = {"sha256": hashlib.sha256(cubin).hexdigest(), "usage": {k: asdict(v) for k, v in binary.usage.items()}}
         write_cached(path, json.dumps(header).encode() + b"\n" + cubin)
@@ -105,6 +105,11 @@ def build(kernel: Kernel, target: Target) -> Binary:
             raise TrialError(Failure.COMPILE, f'ptxas gave no figures for {launch.entry}; is it extern "C" __global__?')
     _require_launchable(kernel, target, binary.usage)
     return binary
+
+
+def build_ptx(kernel: Kernel) -> Binary:
+    """For a GPU that is newer than the compiler: the driver translates it."""
+    return Binary(_compile(kernel, f"compute_{max(architectures())}", "PTX")[0].rstrip(b"\0"), {})
 
 
 def _read_cached(path: Path) -> Binary | None:
@@ -134,9 +139,9 @@ def _require_launchable(kernel: Kernel, target: Target, usage: Mapping[str, Usag
         raise TrialError(Failure.LAUNCH, problem)
 
 
-def _compile(kernel: Kernel, target: Target) -> tuple[bytes, str]:
+def _compile(kernel: Kernel, arch: str, product: str) -> tuple[bytes, str]:
     library, program = _library(), ctypes.c_void_p()
-    options = [*kernel.flags, f"--gpu-architecture={target.arch}", "--ptxas-options=-v"]
+    options = [*kernel.flags, f"--gpu-architecture={arch}", "--ptxas-options=-v"]
     if version() >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache prints no ptxas figures
 
@@ -156,6 +161,6 @@ def _compile(kernel: Kernel, target: Target) -> tuple[bytes, str]:
         if status:
             errors = [line for line in log.splitlines() if "error" in line]
             raise TrialError(Failure.COMPILE, "\n".join(errors[:5]) or log or f"NVRTC failed with status {status}")
-        return fetch("CUBIN"), log
+        return fetch(product), log
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))

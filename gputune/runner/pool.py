@@ -15,7 +15,9 @@ from gputune.trial import Failure, TrialError
 T = TypeVar("T")
 
 START_ATTEMPTS = 3
-JOBS_PER_WORKER = 1000  # CuPy and the dynamic loader keep every module that they have loaded
+# CuPy and the dynamic loader keep every module that they have loaded. A GPU worker's references are costly to lose.
+JOBS_PER_WORKER = 1000
+JOBS_PER_GPU_WORKER = 10_000
 # After these, the worker's memory or its CUDA context cannot be trusted.
 TAINTING = (Failure.WRONG, Failure.UNWRITTEN, Failure.FAULT, Failure.TIMEOUT)
 
@@ -63,7 +65,8 @@ class Slot:
         self._discard()
 
     def _ready(self) -> Worker:
-        if self._worker is None or self._worker.jobs >= JOBS_PER_WORKER or not self._worker.alive:
+        most = JOBS_PER_GPU_WORKER if self._self_test else JOBS_PER_WORKER
+        if self._worker is None or self._worker.jobs >= most or not self._worker.alive:
             self._start()
         if (worker := self._worker) is None:
             raise Error("the run has ended")

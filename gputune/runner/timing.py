@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gputune.runner.device import DeviceArray
+from gputune.kernel import DeviceArray
 from gputune.runner.gpu import Gpu
 
 GRAPH_SECONDS = 1e-3  # a replay lasts about this long, so that the events' resolution does not matter
@@ -40,7 +40,7 @@ def rotation(gpu: Gpu, arrays: Mapping[str, DeviceArray], cold: bool) -> list[di
     sets += [{} for _ in range(copies)]
     for name, array in arrays.items():
         arena = gpu.empty((copies, math.ceil(array.size / 256) * 256), array.dtype.name)
-        arena[:, : array.size] = array.reshape(-1)
+        gpu.arrays.copy(arena[:, : array.size], array.reshape(-1))
         for index in range(copies):
             sets[index + 1][name] = arena[index, : array.size].reshape(array.shape)
     return sets
@@ -56,6 +56,7 @@ class Stopwatch:
         capture: Callable[[Callable[[], object]], Callable[[], object]] | None = None,
     ) -> None:
         self._gpu = gpu
+        self._buffers = calls  # they hold what the graph reads and writes, and a graph keeps nothing alive
         one = max(gpu.elapsed(calls[0]) - LAUNCH_SECONDS, 2e-6)
         turns = max(1, min(MAX_CALLS, math.ceil(GRAPH_SECONDS / one)) // len(calls))
         self._calls = turns * len(calls)

@@ -1,17 +1,19 @@
 """cuDNN and cuBLAS through PyTorch: every reasonable way to compute a layer, checked and timed like our kernels."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from gputune.runner import timing
+from gputune.analytic import roofline
+from gputune.runner import timing, torch_cuda
 from gputune.runner.check import compare
 from gputune.runner.gpu import Gpu, trial_failures
-from gputune.runner.jobs import Candidate, Contender, Policy, cases_of, claimed_gpu, time_undisturbed
-from gputune.runner.timing import Stopwatch
+from gputune.runner.jobs import Candidate, Contender, Policy, claimed, time_undisturbed
+from gputune.runner.timing import Stopwatch, Timing
+from gputune.runner.torch_cuda import EQUAL, STOCK, Precision
 from gputune.runner.worker import SETUP_SECONDS, allow
+from gputune.target import Target
 from gputune.templates.operators import Operator
 from gputune.templates.reference import Array
 from gputune.templates.tunable import Case
@@ -22,24 +24,68 @@ Implementation = Callable[..., Any]  # takes tensors by buffer name, in PyTorch'
 
 SAMPLES = 21
 # Looser than ours: the libraries round between unfused steps, and may use FFTs.
-TOLERANCES = {"float32": (1e-3, 1e-3), "float16": (1e-2, 2e-2)}
+TOLERANCE = (1e-3, 1e-3)
+SHORT_TOLERANCE = (1e-2, 2e-2)  # for float16 and TF32
+SHORTEST_CALL_SECONDS = 0.2e-6  # well under what an empty kernel takes in a graph
 
 
 def side_by_side(operator: Operator, candidates: Sequence[Candidate], policy: Policy) -> list[Outcome]:
-    """A worker's job: the candidates' outcomes, and last the vendor's, whose message names the call that won."""
-    with trial_failures():
-        ours = [Contender(operator, candidate, policy) for candidate in candidates]
+    """A worker's job: the candidates' outcomes, then the vendor's at our precision and with PyTorch's defaults.
+
+    The vendor's messages name the calls that won.
+    """
+    gpu, workload = claimed().gpu, operator.workload
+    precisions = (EQUAL, STOCK.bearing_on(workload, gpu.info.target))
+    theirs: dict[Precision, dict[str, Stopwatch]] = {}
+    problems: dict[Precision, str] = {}
+    with trial_failures(), contextlib.ExitStack() as cleanup:
+        cases = claimed().store.host_cases(operator)  # each is needed once, and PyTorch needs the room
+        ours = [Contender(operator, candidate, cases, policy) for candidate in candidates]
         allow(SETUP_SECONDS)
-        theirs, problem = _vendor_watches(claimed_gpu(), operator.workload, cases_of(operator)[-1], policy.cold)
-        timings, note = time_undisturbed([*(one.watch for one in ours), *theirs.values()], policy, SAMPLES, None)
-        outcomes = [one.outcome(taken, note) for one, taken in zip(ours, timings, strict=False)]
-    if not theirs:
-        return [*outcomes, Outcome(failure=Failure.EXCEPTION, message=problem)]
-    label, best = min(zip(theirs, timings[len(ours) :], strict=True), key=lambda pair: pair[1].seconds)
-    return [
-        *outcomes,
-        Outcome(best.seconds, message=label, spread=best.spread, check="gpu, whole", gpu=outcomes[0].gpu),
-    ]
+        try:
+            torch = _import_torch()
+            torch_cuda.free_graph_memory(torch)
+            cleanup.enter_context(torch_cuda.sharing_stream(gpu, torch))
+            for precision in dict.fromkeys(precisions):
+                precision.apply(torch)
+                theirs[precision], problems[precision] = _watches(gpu, torch, workload, cases[-1], precision, policy)
+        except (ImportError, RuntimeError) as error:
+            problems = dict.fromkeys(precisions, f"PyTorch cannot run here: {error}")
+        watches = [*(one.watch for one in ours), *(watch for found in theirs.values() for watch in found.values())]
+        timings, note = time_undisturbed(watches, policy, SAMPLES, None)
+        taken = dict(zip(watches, timings, strict=True))
+        outcomes = [one.outcome(taken[one.watch], note) for one in ours]
+    for precision in precisions:
+        times = {label: taken[watch] for label, watch in theirs.get(precision, {}).items()}
+        floor = _least_seconds(operator, gpu.info.target, precision, policy.cold)
+        outcomes.append(_fastest(times, floor, problems[precision], outcomes[0]))
+    return outcomes
+
+
+def _fastest(times: Mapping[str, Timing], floor: float, problem: str, ours: Outcome) -> Outcome:
+    if not times:
+        return Outcome(failure=Failure.EXCEPTION, message=problem)
+    label, best = min(times.items(), key=lambda pair: pair[1].seconds)
+    if best.seconds < floor:
+        message = f"{label} seemed to take {best.seconds:.3g} s, which is under the roofline of {floor:.3g} s"
+        return Outcome(failure=Failure.EXCEPTION, message=message)
+    return Outcome(best.seconds, message=label, spread=best.spread, check=ours.check, gpu=ours.gpu)
+
+
+def _least_seconds(operator: Operator, target: Target, precision: Precision, cold: bool) -> float:
+    """Warm buffers need not come from DRAM, and TF32 runs on the tensor cores."""
+    flops, traffic = operator.least_work
+    dtype = "float16" if precision.conv_tf32 else operator.workload.dtype
+    return max(roofline(flops, traffic if cold else 0, dtype, target), SHORTEST_CALL_SECONDS)
+
+
+def _import_torch() -> Any:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise RuntimeError("this build does not use the GPU; `gputune doctor` names one that does")
+    torch.backends.cudnn.benchmark = True
+    return torch
 
 
 def implementations(workload: Workload, torch: Any) -> Iterator[tuple[str, Implementation]]:
@@ -88,30 +134,15 @@ def implementations(workload: Workload, torch: Any) -> Iterator[tuple[str, Imple
         yield "add", lambda x, w: activate(x + w)
 
 
-def _vendor_watches(gpu: Gpu, workload: Workload, case: Case, cold: bool) -> tuple[dict[str, Stopwatch], str]:
+def _watches(
+    gpu: Gpu, torch: Any, workload: Workload, case: Case, precision: Precision, policy: Policy
+) -> tuple[dict[str, Stopwatch], str]:
     """A stopwatch for each call and layout that works and is right, and what went wrong with the last that did not."""
-    try:
-        import torch
-    except ImportError:
-        return {}, "PyTorch is not installed"
-    if not torch.cuda.is_available():
-        return {}, "this PyTorch build cannot use the GPU"
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    torch.cuda.set_device(gpu.info.index)
-    torch.cuda.set_stream(torch.cuda.ExternalStream(gpu.stream.ptr))
-
-    def capture(work: Callable[[], object]) -> Callable[[], object]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            work()
-        replay: Callable[[], object] = graph.replay
-        return replay
-
+    tolerance = SHORT_TOLERANCE if workload.dtype == "float16" or precision.conv_tf32 else TOLERANCE
+    checked = gpu.empty(workload.output, workload.dtype)
     watches, problem = {}, ""
     for layout in ("NCHW", "NHWC") if isinstance(workload, Conv2d) else ("",):
-        sets = _tensor_sets(gpu, torch, workload, case, layout, cold)
+        sets = _tensor_sets(gpu, torch, workload, case, layout, policy.cold)
         for label, implementation in implementations(workload, torch):
             outputs: dict[int, Any] = {}  # kept, so that they rotate like ours
 
@@ -123,9 +154,12 @@ def _vendor_watches(gpu: Gpu, workload: Workload, case: Case, cold: bool) -> tup
             try:
                 call(0)
                 result = outputs[0].permute(0, 2, 3, 1) if getattr(workload, "channels_last", False) else outputs[0]
-                compare(result.contiguous().cpu().numpy(), case, TOLERANCES[workload.dtype])
+                torch.from_dlpack(checked).copy_(result.reshape(workload.output))
+                compare(gpu, checked, case, tolerance)
                 calls = [functools.partial(call, index) for index in range(len(sets))]
-                watches[f"{label} {layout}".strip()] = Stopwatch(gpu, calls, capture)
+                watches[f"{label} {layout}".strip()] = Stopwatch(
+                    gpu, calls, functools.partial(torch_cuda.capture, torch)
+                )
             except (RuntimeError, TrialError) as error:
                 problem = f"{label}: {error}"
     return watches, problem
@@ -142,8 +176,7 @@ def _tensor_sets(
             if getattr(workload, "channels_last", False):
                 stored = values.transpose((3, 2, 0, 1) if name == "w" else (0, 3, 1, 2))
             stored = stored.transpose(0, 2, 3, 1) if layout == "NHWC" else stored
-        arrays[name] = gpu.empty(stored.shape, workload.dtype)
-        gpu.upload(arrays[name], np.asarray(stored, order="C"))
+        arrays[name] = gpu.put(stored)
 
     def tensor(array: Any) -> Any:
         shared = torch.from_dlpack(array)

@@ -38,6 +38,15 @@ def allow(seconds: float) -> None:
         _parent.send(("allow", seconds))
 
 
+def ask_parent(question: Callable[..., T], *args: Any) -> T:
+    """Called by a job: what a quick function returns in the process that started the worker."""
+    if _parent is None:
+        raise Error("only a worker has a parent to ask")
+    _parent.send(("ask", (question, args)))
+    answer: T = _parent.recv()
+    return answer
+
+
 def pack(job: Callable[..., Any], *args: Any) -> bytes:
     try:
         return bytes(cloudpickle.dumps((job, args)))
@@ -82,7 +91,10 @@ class Worker:
                     return value
                 if kind == "error":
                     raise value
-                limit = value
+                if kind == "ask":
+                    self._connection.send(value[0](*value[1]))
+                else:
+                    limit = value
         except (EOFError, OSError):
             self.kill()
             status = self._process.returncode or 0
@@ -99,6 +111,15 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in the driver cannot be reaped
             self._process.wait(10)
+
+
+def call_in_worker(job: Callable[..., T], *args: Any) -> T:
+    """In a process of its own, which may crash or start CUDA without harm to the caller's."""
+    worker = Worker()
+    try:
+        return worker.call(job, *args)
+    finally:
+        worker.kill()
 
 
 def serve(descriptor: int, parent_id: int) -> None:

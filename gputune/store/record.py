@@ -9,7 +9,8 @@ from typing import Any
 TRIAL = "trial"
 RETIME = "retime"  # a leader, timed again
 BLOCKED = "blocked"  # the GPU had no room for a trial or a retiming; a later run may try it again
-VENDOR = "vendor"  # cuDNN's or cuBLAS's time
+VENDOR = "vendor"  # cuDNN's or cuBLAS's time, at our precision
+STOCK = "stock"  # the same, with PyTorch's default settings
 DROP = "drop"  # the task was dropped; the message says why
 
 MAX_MESSAGE = 400

@@ -101,14 +101,14 @@ class Series:
         rows = (row for row in self.standing if self.table.text("config", row) == self.latest.default_config)
         return next((optional(self.table.columns["seconds"][row]) for row in rows), None) if self.is_kernel else None
 
-    @property
-    def vendor_row(self) -> int | None:
+    def vendor_row(self, kind: str) -> int | None:
+        """The latest of the kind VENDOR or STOCK."""
         others = np.setdiff1d(self.rows, self.timings, assume_unique=True)
-        return next((int(row) for row in others[::-1] if self.table.text("kind", row) == VENDOR), None)
+        return next((int(row) for row in others[::-1] if self.table.text("kind", row) == kind), None)
 
-    @property
-    def vendor_seconds(self) -> float | None:
-        return None if self.vendor_row is None else optional(self.table.columns["seconds"][self.vendor_row])
+    def vendor_seconds(self, kind: str = VENDOR) -> float | None:
+        row = self.vendor_row(kind)
+        return None if row is None else optional(self.table.columns["seconds"][row])
 
     @property
     def dropped(self) -> str | None:

@@ -50,7 +50,7 @@ class Operator(Tunable):
         self.flops = workload.flops
         self.variants = {variant.name: variant for variant in variants_of(workload) if variant.applies()}
         # Similar tasks have the same variants, and about as many FLOPs for each byte.
-        flops, traffic = self._least_work
+        flops, traffic = self.least_work
         self.family = f"{workload.op} {workload.dtype} {list(self.variants)} {round(math.log2(flops / traffic))}"
 
     @cached_property
@@ -80,7 +80,7 @@ class Operator(Tunable):
         return self.variants[config["variant"]].work(config, target)
 
     def roofline(self, target: Target) -> float:
-        return analytic.roofline(*self._least_work, self.workload.dtype, target)
+        return analytic.roofline(*self.least_work, self.workload.dtype, target)
 
     def smaller(self) -> "Operator":
         return Operator(shrink(self.workload))
@@ -117,7 +117,7 @@ class Operator(Tunable):
         return rounding, gain * summation_error(workload)
 
     @cached_property
-    def _least_work(self) -> tuple[float, float]:
+    def least_work(self) -> tuple[float, float]:
         """FLOPs and bytes that no variant can do without."""
         elements = {name: math.prod(shape) for name, shape in self.workload.shapes.items()}
         if isinstance(self.workload, Conv2d):

@@ -13,7 +13,9 @@ import numpy as np
 
 from gputune.cache import CompileError, build_library, find_compiler
 from gputune.errors import Error
-from gputune.kernel import Kernel, Launch
+from gputune.kernel import Kernel, Launch, Launcher
+from gputune.runner.array_kernels import ArrayKernels
+from gputune.runner.device import Device
 from gputune.templates.reference import Array
 from gputune.trial import Failure, TrialError
 
@@ -53,6 +55,7 @@ class _LaunchRequest(ctypes.Structure):
         ("arg_count", ctypes.c_int),
         ("args", ctypes.c_void_p * MAX_BUFFERS),
         ("arg_bytes", ctypes.c_longlong * MAX_BUFFERS),
+        ("scalar_bytes", ctypes.c_int * MAX_BUFFERS),
         ("first_block", ctypes.c_longlong),
         ("block_count", ctypes.c_longlong),
         ("backwards", ctypes.c_int),
@@ -115,6 +118,7 @@ class HostModule:
         if len(arrays) > MAX_BUFFERS:
             raise TrialError(Failure.LAUNCH, f"the CPU runs launches of at most {MAX_BUFFERS} arguments")
         blocks = range(math.prod(launch.grid)) if blocks is None else blocks
+        values = [np.asarray(array) for array in arrays]  # which gives a scalar an address
         request = _LaunchRequest(
             entry=ctypes.cast(self._library[f"gputune_call_{launch.entry}"], ctypes.c_void_p),
             shared_anchor=ctypes.cast(self._library.gputune_shared, ctypes.c_void_p),
@@ -122,8 +126,9 @@ class HostModule:
             block=launch.block,
             shared_bytes=launch.shared_bytes,
             arg_count=len(arrays),
-            args=tuple(array.ctypes.data for array in arrays),
+            args=tuple(array.ctypes.data for array in values),
             arg_bytes=tuple(array.nbytes for array in arrays),
+            scalar_bytes=tuple(array.nbytes if isinstance(array, np.generic) else 0 for array in arrays),
             first_block=blocks.start,
             block_count=len(blocks),
             backwards=backwards,
@@ -136,7 +141,7 @@ class HostModule:
         return traffic
 
 
-class HostDevice:
+class HostDevice(Device):
     def __init__(self, backwards: bool = False) -> None:
         self.backwards = backwards
 
@@ -153,6 +158,21 @@ class HostDevice:
     def download(self, array: Array) -> Array:
         return array
 
-    def load(self, kernel: Kernel, cubin: Path | None = None) -> Callable[[Launch, Sequence[Array]], object]:
+    def holds(self, array: Array) -> bool:
+        return array.flags.c_contiguous and array.flags.aligned
+
+    def synchronize(self) -> None:
+        pass
+
+    @property
+    def arrays(self) -> ArrayKernels:
+        return _array_kernels()
+
+    def load(self, kernel: Kernel, cubin: Path | None = None) -> Launcher:
         module = HostModule(kernel.source, (launch.entry for launch in kernel.launches), kernel.flags)
         return lambda launch, arrays: module.launch(launch, arrays, self.backwards)
+
+
+@cache
+def _array_kernels() -> ArrayKernels:
+    return ArrayKernels(HostDevice().load)

@@ -33,6 +33,7 @@ inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z,
     extern "C" double name(double) noexcept;
 GPUTUNE_MATH(erf) GPUTUNE_MATH(exp) GPUTUNE_MATH(exp2) GPUTUNE_MATH(log) GPUTUNE_MATH(log2) GPUTUNE_MATH(sqrt)
 GPUTUNE_MATH(tanh) GPUTUNE_MATH(sin) GPUTUNE_MATH(cos) GPUTUNE_MATH(fabs) GPUTUNE_MATH(floor) GPUTUNE_MATH(ceil)
+GPUTUNE_MATH(trunc)
 extern "C" float fmaf(float, float, float) noexcept;
 extern "C" float fmaxf(float, float) noexcept;
 extern "C" float fminf(float, float) noexcept;
@@ -42,10 +43,12 @@ extern "C" float powf(float, float) noexcept;
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 template <class T> T __ldg(const T* from) { return *from; }
 template <class T, class V> T atomicAdd(T* to, V value) { const T old = *to; *to += value; return old; }
+template <class T, class V> T atomicMax(T* to, V value) { const T old = *to; *to = max(old, T(value)); return old; }
 
 inline void __syncthreads() { gputune::runtime->block_barrier(); }
 inline void __syncwarp(unsigned = ~0u) { gputune::runtime->warp_operation([](void* const*) {}, nullptr); }
@@ -68,6 +71,17 @@ T shuffle(T value, int source) {
     return own.result;
 }
 
+template <class T> constexpr bool IS_POINTER = false;
+template <class T> constexpr bool IS_POINTER<T*> = true;
+
+template <class Parameter>
+Parameter argument(void* const* args, int index) {
+    if (runtime->scalar_bytes[index] != (IS_POINTER<Parameter> ? 0 : sizeof(Parameter)))
+        runtime->fail("the launch's argument does not match the type of parameter", index);
+    if constexpr (IS_POINTER<Parameter>) return static_cast<Parameter>(args[index]);
+    else return *static_cast<Parameter*>(args[index]);
+}
+
 template <class... Parameters>
 void call(void (*kernel)(Parameters...), void* const* args, int count) {
     if (count != sizeof...(Parameters))
@@ -75,7 +89,7 @@ void call(void (*kernel)(Parameters...), void* const* args, int count) {
     // A braced list is evaluated from left to right.
     struct InOrder { InOrder(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); } };
     int next = 0;
-    InOrder{kernel, static_cast<Parameters>(args[next++])...};
+    InOrder{kernel, argument<Parameters>(args, next++)...};
 }
 
 }  // namespace gputune

@@ -176,6 +176,7 @@ struct LaunchRequest {
     int shared_bytes, arg_count;
     void* args[MAX_BUFFERS];
     long long arg_bytes[MAX_BUFFERS];
+    int scalar_bytes[MAX_BUFFERS];
     long long first_block, block_count;
     int backwards;
     Traffic traffic;  // filled in, for a kernel built with GPUTUNE_TRACE
@@ -187,6 +188,7 @@ extern "C" __attribute__((visibility("default"))) const char* gputune_launch(Lau
     runtime.grid_dim = request->grid;
     runtime.shared = {Address(shared_memory), Address(shared_memory) + request->shared_bytes};
     runtime.buffer_count = request->arg_count;
+    runtime.scalar_bytes = request->scalar_bytes;
     for (int i = 0; i < request->arg_count; ++i)
         runtime.buffers[i] = {Address(request->args[i]), Address(request->args[i]) + request->arg_bytes[i]};
     runtime.block_barrier = [] { suspend(State::at_barrier); };

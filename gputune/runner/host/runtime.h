@@ -18,6 +18,7 @@ struct Runtime {
     Range shared;
     Range buffers[MAX_BUFFERS];
     int buffer_count;
+    const int* scalar_bytes;  // for each argument; 0 for a pointer
 
     void (*block_barrier)();
     void (*warp_operation)(WarpOperation, void* arguments);

@@ -1,24 +1,32 @@
 """A stand-in for CuPy that launches on the CPU, so that the GPU path runs in tests. It proves nothing about CuPy.
 
 Time is made up: each launch advances a counter by an amount that depends on its source. Settings come from the JSON
-file named in STANDIN, which is read afresh each time, so that a test can break a device in the middle of a run.
+file named in STANDIN, which is read afresh when it changes, so that a test can break a device in the middle of a run.
 """
 
+import ctypes
+import functools
 import json
 import os
+import time
 import zlib
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
 from gputune.kernel import Launch
+from gputune.runner import driver
+from gputune.runner.array_kernels import ENTRIES
 from gputune.runner.host.device import HostDevice, HostModule
-from gputune.trial import TrialError
 
 from . import cuda
+from ._memory import Borrowed, mapped, returned
 
 __version__ = "stand-in"
+
+counts = Counter()  # bytes "transferred" to and from the host, those "allocated", and each entry's launches
 
 
 def __getattr__(name):
@@ -26,27 +34,44 @@ def __getattr__(name):
 
 
 def settings():
-    return json.loads(Path(os.environ["STANDIN"]).read_text())
+    return _parsed(os.environ["STANDIN"], os.stat(os.environ["STANDIN"]).st_mtime_ns)  # noqa: PTH116 (quicker)
+
+
+@functools.lru_cache(1)
+def _parsed(path, version):
+    return json.loads(Path(path).read_text())
 
 
 def _plain(value):
-    if isinstance(value, list | tuple):
-        return type(value)(map(_plain, value))
-    return value.view(np.ndarray) if isinstance(value, ndarray) else value
+    return mapped(lambda array: array.view(np.ndarray), ndarray, value)
+
+
+def _compile():
+    """What CuPy does for each of its own operators."""
+    if settings()["gpus"][cuda.runtime.getDevice()][1] < min(cuda.nvrtc.getSupportedArchs()):
+        raise cuda.compiler.CompileException("nvrtc: error: invalid value for --gpu-architecture (-arch)")
 
 
 def _operation(function, *args, **kwargs):
     """Runs a NumPy function. Under capture, replays will run it again into the same result."""
-    args = _plain(args)
-    result = function(*args, **kwargs)
+    result = function(*_plain(args), **kwargs)
     if not isinstance(result, np.ndarray | np.generic):
         return result
-    if not (args and isinstance(args[0], np.ndarray) and np.may_share_memory(result, args[0])):
-        values, result = result, HostDevice().empty(result.shape, result.dtype)
-        result[...] = values
-        if (captured := cuda.get_current_stream().captured) is not None:
-            captured.append(lambda: np.copyto(result, function(*args, **kwargs)))
-    return result.view(ndarray)
+    if args and isinstance(args[0], np.ndarray) and np.may_share_memory(result, _plain(args[0])):
+        return result.view(ndarray)
+    _compile()
+    values, result = result, empty(result.shape, result.dtype)
+    _plain(result)[...] = values
+    if (stream := cuda.get_current_stream()).is_capturing():
+        to, given = mapped(Borrowed, ndarray, (result, args))
+        stream._run(lambda: np.copyto(to.get(), function(*returned(given), **kwargs)))
+    return result
+
+
+def _transfer(nbytes):
+    assert not cuda.get_current_stream().is_capturing(), "a transfer cannot be captured"
+    cuda._check()
+    counts["transferred"] += nbytes
 
 
 class ndarray(np.ndarray):
@@ -59,9 +84,14 @@ class ndarray(np.ndarray):
         return _operation(function, *args, **kwargs)
 
     def __setitem__(self, index, value):
-        cuda.get_current_stream().run(lambda: _plain(self).__setitem__(index, _plain(value)))
+        _compile()
+        to, source = mapped(Borrowed, ndarray, (self, value))
+        cuda.get_current_stream()._run(lambda: to.get().__setitem__(index, returned(source)))
 
-    def astype(self, dtype, copy=True):
+    def fill(self, value):
+        self[...] = value
+
+    def astype(self, dtype, *, copy=True):
         return _operation(np.ndarray.astype, self, dtype, copy=copy)
 
     def reshape(self, *shape):
@@ -75,74 +105,120 @@ class ndarray(np.ndarray):
         return SimpleNamespace(ptr=self.ctypes.data, device_id=cuda.runtime.getDevice())
 
     def get(self):
-        assert cuda.get_current_stream().captured is None, "a transfer cannot be captured"
+        if not self.flags.c_contiguous:
+            _compile()
+        _transfer(self.nbytes)
         return np.array(_plain(self))
 
-    def set(self, values):
-        assert cuda.get_current_stream().captured is None, "a transfer cannot be captured"
-        assert type(values) is np.ndarray and (values.shape, values.dtype) == (self.shape, self.dtype)
-        _plain(self)[...] = values
+    def set(self, arr):
+        assert type(arr) is np.ndarray and (arr.shape, arr.dtype) == (self.shape, self.dtype)
+        assert self.flags.c_contiguous
+        _transfer(self.nbytes)
+        _plain(self)[...] = arr
 
 
-def empty(shape, dtype):
-    if np.prod(shape) * np.dtype(dtype).itemsize > settings().get("free", np.inf):
+def empty(shape, dtype=float):
+    nbytes, now = int(np.prod(shape)) * np.dtype(dtype).itemsize, settings()
+    if nbytes > now.get("free", np.inf) or nbytes + counts["allocated"] > now.get("memory", np.inf):
         raise cuda.memory.OutOfMemoryError("Out of memory")
-    return HostDevice().empty(shape, dtype).view(ndarray)
+    array = HostDevice().empty(shape, dtype)
+    cuda._allocated(array.base, nbytes)
+    return array.view(ndarray)
 
 
-def full(shape, value, dtype):
+def full(shape, fill_value, dtype=None):
     array = empty(shape, dtype)
-    array[...] = value
+    array[...] = fill_value
     return array
 
 
-def zeros(shape, dtype):
+def zeros(shape, dtype=float):
     return full(shape, 0, dtype)
 
 
-def asarray(values):
-    return _operation(np.array, values)
+def asarray(a):
+    array = empty(np.shape(a), np.asarray(a).dtype)
+    array.set(np.asarray(_plain(a)))
+    return array
 
 
 class RawModule:
-    def __init__(self, code=None, *, path=None, options=()):
-        assert (code is None) != (path is None) and isinstance(options, tuple) and isinstance(code or path, str)
-        self._code = code or self._source_of(Path(path).read_bytes())
-        self._options = options
+    def __init__(self, *, path=None):
+        assert isinstance(path, str)
+        self._path = path
         assert cuda.runtime.getDevice() == settings().get("loads_on", cuda.runtime.getDevice())
 
-    @staticmethod
-    def _source_of(cubin):
-        """From beside an equal cubin, in the compile cache or in an export."""
-        for folder in (os.environ["GPUTUNE_CACHE"], *settings().get("exports", ())):
-            for path in Path(folder).glob("*.cubin"):
-                if path.stat().st_size == len(cubin) and path.read_bytes() == cubin:
-                    return path.with_suffix(".cu").read_text()
-        raise cuda.driver.CUDADriverError("CUDA_ERROR_INVALID_IMAGE")
-
     def get_function(self, name):
-        return RawKernel(HostModule(self._code, [name], self._options), name, zlib.crc32(self._code.encode()))
+        return _function(self._path, name, cuda.runtime.getDevice())
+
+
+@functools.cache
+def _function(path, name, device):
+    """CuPy loads a path once, so all who load it share its functions."""
+    cubin = Path(path).read_bytes()
+    # The source lies beside an equal cubin, in the compile cache or in an export.
+    folders = (os.environ["GPUTUNE_CACHE"], *settings().get("exports", ()))
+    for others in ([Path(path)], (other for folder in folders for other in Path(folder).glob("*.cubin"))):
+        for other in others:
+            if other.stat().st_size == len(cubin) and other.with_suffix(".cu").exists() and other.read_bytes() == cubin:
+                return RawKernel(other.with_suffix(".cu").read_text(), name)
+    raise cuda.driver.CUDADriverError("CUDA_ERROR_INVALID_IMAGE")
 
 
 class RawKernel:
     max_dynamic_shared_size_bytes = 48 * 1024
 
-    def __init__(self, module, name, salt):
-        self._module, self._name, self._seconds = module, name, 0.02 * (1 + salt % 100 / 100)
+    def __init__(self, code, name):
+        self._code, self._name, self._pace = code, name, 1 + zlib.crc32(code.encode()) % 100 / 100
 
-    def __call__(self, grid, block, args, *, shared_mem=0):
-        assert all(isinstance(value, tuple) for value in (grid, block, args))
-        assert all(isinstance(array, ndarray) for array in args)
-        if shared_mem > self.max_dynamic_shared_size_bytes:
+    @functools.cached_property
+    def _module(self):
+        return HostModule(self._code, ENTRIES if "count_differences" in self._code else [self._name])
+
+    def __call__(self, grid, block, args, **kwargs):
+        assert all(isinstance(value, tuple) for value in (grid, block, args)) and set(kwargs) <= {"shared_mem"}
+        assert all(isinstance(value, ndarray | int | np.generic) for value in args)
+        cuda._check()
+        if kwargs.get("shared_mem", 0) > self.max_dynamic_shared_size_bytes:
             raise cuda.driver.CUDADriverError("CUDA_ERROR_INVALID_VALUE")
-        cuda.get_current_stream().run(lambda: self._run(Launch(self._name, grid, block, (), shared_mem), _plain(args)))
+        stream, now = cuda.get_current_stream(), settings()
+        if not counts[self._name]:
+            time.sleep(now.get("first_launch_seconds", {}).get(self._name, 0))
+        counts[self._name] += 1
+        if now.get("skip_launches"):
+            return stream._run(None, now["launch_seconds"])
+        launch = Launch(self._name, grid, block, (), kwargs.get("shared_mem", 0))
+        arrays, module = mapped(Borrowed, ndarray | int, args), self._module
+        seconds = now.get("launch_seconds", 0.02) * self._pace * now.get("slowdown", 1)
 
-    def _run(self, launch, arrays):
-        now = settings()
-        if cuda.runtime.getDevice() in now.get("broken", ()):
-            raise cuda.runtime.CUDARuntimeError("cudaErrorLaunchFailure")
-        try:
-            self._module.launch(launch, arrays)
-        except TrialError as error:
-            raise cuda.runtime.CUDARuntimeError(f"cudaErrorIllegalAddress: {error}") from None
-        cuda.get_current_stream().clock += self._seconds * now.get("slowdown", 1)
+        def run():
+            if cuda.runtime.getDevice() in settings().get("broken", ()):
+                raise cuda.runtime.CUDARuntimeError("the GPU is broken")
+            if self._name not in settings().get("idle_kernels", ()):
+                module.launch(launch, returned(arrays))
+
+        return stream._run(run, seconds)
+
+
+class _Libcuda:
+    """The driver's own library, as far as gputune calls it."""
+
+    def cuDeviceGetByPCIBusId(self, device, bus_id):
+        device[0] = int(bus_id.split(b":")[1])
+        return 0 if cuda._contexts else 3  # CUDA_ERROR_NOT_INITIALIZED
+
+    def cuDeviceGetUuid_v2(self, uuid, device):
+        ctypes.memmove(uuid, cuda._uuid(device.value), 16)
+        return 0
+
+    def cuDevicePrimaryCtxGetState(self, device, flags, active):
+        active[0] = device.value in cuda._contexts
+        return 0
+
+
+driver._library = _Libcuda
+
+if settings().get("torch") and "STANDIN_OWNER" in os.environ and int(os.environ["STANDIN_OWNER"]) != os.getpid():
+    import torch_gpu
+
+    torch_gpu.install(setattr, available=True)

@@ -1,16 +1,39 @@
 """The stand-in's devices, streams, events and graphs."""
 
 import contextlib
+import itertools
 import threading
-from types import SimpleNamespace
+import weakref
 
 import cupy
+from gputune.trial import TrialError
+
+from ._memory import Freed
 
 _state = threading.local()
+_spoilt = {}  # by device: the error that every later call gives
+_contexts = set()  # the devices that this process has used
 
 
 def _gpus():
     return cupy.settings()["gpus"]
+
+
+def _uuid(index):
+    return bytes.fromhex(cupy.settings().get("uuid", "")) or bytes([index + 1] * 16)
+
+
+def _check():
+    if message := _spoilt.get(runtime.getDevice()):
+        raise runtime.CUDARuntimeError(message)
+
+
+def _allocated(owner, nbytes):
+    _contexts.add(runtime.getDevice())
+    cupy.counts["allocated"] += nbytes
+    weakref.finalize(owner, cupy.counts.subtract, {"allocated": nbytes})
+    if pool := getattr(_state, "pool", None):
+        pool._blocks.append(owner)
 
 
 class runtime:
@@ -28,15 +51,16 @@ class runtime:
         return getattr(_state, "device", 0)
 
     @staticmethod
-    def getDeviceProperties(index):
-        name, capability = _gpus()[index]
+    def getDeviceProperties(device):
+        _contexts.add(None)
+        name, capability = _gpus()[device]
         major, minor = divmod(capability, 10)
         return {
             "name": name.encode(),
             "major": major,
             "minor": minor,
             "totalGlobalMem": 2**34,
-            "uuid": bytes([index + 1] * 16),
+            "uuid": (_uuid(device) + b"and on").partition(b"\0")[0],  # read as a C string
         }
 
     @staticmethod
@@ -49,14 +73,29 @@ class driver:
         pass
 
 
+class nvrtc:
+    @staticmethod
+    def getVersion():
+        return cupy.settings().get("nvrtc", 12), 0
+
+    @staticmethod
+    def getSupportedArchs():
+        return (75, 80, 90) if nvrtc.getVersion()[0] >= 13 else (70, 75, 80, 90)
+
+
+class compiler:
+    class CompileException(Exception):
+        pass
+
+
 class memory:
     class OutOfMemoryError(MemoryError):
         pass
 
 
 class Device:
-    def __init__(self, index):
-        self._index = index
+    def __init__(self, device):
+        self._index = device
 
     def use(self):
         _state.device = self._index
@@ -79,7 +118,7 @@ class Device:
             "ClockRate": 1530000,
             "MemoryClockRate": 877000,
             "GlobalMemoryBusWidth": 4096,
-            "L2CacheSize": 4096,  # tiny, so that few buffers rotate
+            "L2CacheSize": cupy.settings().get("l2", 4096),  # tiny, so that few buffers rotate
             "MaxSharedMemoryPerMultiprocessor": 98304,
             "MaxSharedMemoryPerBlockOptin": 98304,
             "MaxThreadsPerMultiProcessor": 2048,
@@ -87,65 +126,131 @@ class Device:
         }
 
 
-class Stream:
-    def __init__(self, non_blocking=False):
+class _Queue:
+    """What a stream's handle stands for."""
+
+    def __init__(self):
         self.captured = None
         self.clock = 0.0
 
-    @property
-    def ptr(self):
-        return 0 if self is _default else id(self)
 
-    def run(self, work):
-        work() if self.captured is None else self.captured.append(work)
+_queues = {0: _Queue()}
+_handles = itertools.count(1000)
+
+
+def _stack():
+    """The streams of the enclosing `with` blocks. As in CuPy, `use` does not change it."""
+    return vars(_state).setdefault("stack", [Stream.null])
+
+
+class _BaseStream:
+    def __init__(self, ptr):
+        self.ptr = ptr
+
+    @property
+    def _queue(self):
+        return vars(_state).setdefault("queue", _Queue()) if self.ptr == 2 else _queues[self.ptr]
+
+    def _run(self, work, seconds=0.0):
+        """A fault is not raised here, but by the next call, and by every call after it."""
+        if self.is_capturing():
+            self._queue.captured.append((work, seconds))
+            return
+        self._queue.clock += seconds
+        try:
+            if work and runtime.getDevice() not in _spoilt:
+                work()
+        except (TrialError, Freed, runtime.CUDARuntimeError) as error:
+            _spoilt[runtime.getDevice()] = f"cudaErrorIllegalAddress: {error}"
 
     def use(self):
         _state.stream = self
-
-    def __enter__(self):
-        self._before = get_current_stream()
-        self.use()
         return self
 
-    def __exit__(self, *details):
-        self._before.use()
+    def __enter__(self):
+        _stack().append(self)
+        return self.use()
+
+    def __exit__(self, *args):
+        _stack().pop()
+        _stack()[-1].use()
 
     def synchronize(self):
-        assert self.captured is None
+        assert not self.is_capturing()
+        _check()
+
+    def is_capturing(self):
+        return self._queue.captured is not None
 
     def begin_capture(self):
-        if self is _default:
-            raise runtime.CUDARuntimeError("cudaErrorStreamCaptureUnsupported")
-        self.captured = []
+        if self.ptr == 0:
+            raise RuntimeError("cannot capture on the default (legacy) stream")
+        self._queue.captured = []
 
     def end_capture(self):
-        captured, self.captured = self.captured, None
-        return SimpleNamespace(launch=lambda: [work() for work in captured])
+        captured, self._queue.captured = self._queue.captured, None
+        return Graph._of(captured)
 
 
-_default = Stream()
+class Stream(_BaseStream):
+    def __init__(self, null=False, non_blocking=False, ptds=False):
+        super().__init__(0 if null else 2 if ptds else next(_handles))
+        _queues.setdefault(self.ptr, _Queue())
+
+
+Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
+
+
+class ExternalStream(_BaseStream):
+    def __init__(self, ptr, device_id=-1):
+        super().__init__(ptr)
+
+
+class Graph:
+    @classmethod
+    def _of(cls, steps):
+        graph = cls()
+        graph._steps = steps
+        return graph
+
+    def launch(self, stream=None):
+        _check()
+        for work, seconds in self._steps:
+            (stream or get_current_stream())._run(work, seconds)
+        if cupy.settings().get("replay_once"):  # later replays only take their time
+            self._steps = [(None, sum(seconds for _, seconds in self._steps))]
 
 
 def get_current_stream():
-    return getattr(_state, "stream", _default)
+    return getattr(_state, "stream", Stream.null)
 
 
 class Event:
     def record(self):
-        self._time = get_current_stream().clock
+        self._time = get_current_stream()._queue.clock
 
     def synchronize(self):
-        pass
+        _check()
 
 
-def get_elapsed_time(start, end):
-    return (end._time - start._time) * 1e3
+def get_elapsed_time(start_event, end_event):
+    return (end_event._time - start_event._time) * 1e3
 
 
 class MemoryPool:
+    """Whatever it has handed out stays valid while the pool lives."""
+
+    def __init__(self):
+        self._blocks = []
+
     def malloc(self, size):
         raise NotImplementedError
 
 
-def using_allocator(allocator):
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def using_allocator(allocator=None):
+    _state.pool = allocator.__self__
+    try:
+        yield
+    finally:
+        _state.pool = None

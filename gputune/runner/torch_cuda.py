@@ -1,0 +1,74 @@
+"""PyTorch on the GPU: the settings that lower its precision, and timing its calls on a stream of ours."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from gputune.runner.gpu import Gpu
+from gputune.target import Target
+from gputune.workload import Conv2d, Dense, Workload
+
+FIRST_TF32_CAPABILITY = 80
+
+
+class Precision(NamedTuple):
+    """What PyTorch allows cuDNN and cuBLAS."""
+
+    conv_tf32: bool = False
+    matmul_tf32: bool = False
+    half_reductions: bool = False
+    half_sums: bool = False
+
+    @classmethod
+    def current(cls, torch: Any) -> "Precision":
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        # From PyTorch 2.9, allow_tf32 cannot be read once its successor has been set.
+        conv_tf32, matmul_tf32 = (
+            (cudnn.conv.fp32_precision == "tf32", matmul.fp32_precision == "tf32")
+            if hasattr(cudnn, "conv")
+            else (cudnn.allow_tf32, matmul.allow_tf32)
+        )
+        half_sums = getattr(matmul, "allow_fp16_accumulation", False)
+        return cls(conv_tf32, matmul_tf32, matmul.allow_fp16_reduced_precision_reduction, half_sums)
+
+    def apply(self, torch: Any) -> None:
+        """For EQUAL and STOCK, in a process of our own."""
+        torch.backends.cudnn.allow_tf32 = self.conv_tf32
+        torch.backends.cuda.matmul.allow_tf32 = self.matmul_tf32
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = self.half_reductions
+
+    def bearing_on(self, workload: Workload, target: Target) -> "Precision":
+        """Without the settings that make no difference to this workload on this GPU."""
+        tf32 = workload.dtype == "float32" and target.capability >= FIRST_TF32_CAPABILITY
+        conv, dense, half = isinstance(workload, Conv2d), isinstance(workload, Dense), workload.dtype == "float16"
+        matters = (conv and tf32, dense and tf32, dense and half, dense and half)
+        return Precision(*(allowed and relevant for allowed, relevant in zip(self, matters, strict=True)))
+
+
+EQUAL = Precision()  # to that of our kernels
+STOCK = Precision(conv_tf32=True, half_reductions=True)  # PyTorch's defaults
+
+
+@contextlib.contextmanager
+def sharing_stream(gpu: Gpu, torch: Any) -> Iterator[None]:
+    """Sends PyTorch's work to CuPy's current stream, where a stopwatch's events are."""
+    with torch.cuda.stream(torch.cuda.ExternalStream(gpu.stream.ptr, gpu.torch_device(torch))):
+        yield
+
+
+def capture(torch: Any, work: Callable[[], object]) -> Callable[[], object]:
+    """On the current stream. torch.cuda.graph changes to another, and stays there if the capture fails."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        work()
+    finally:
+        graph.capture_end()
+    replay: Callable[[], object] = graph.replay
+    return replay
+
+
+def free_graph_memory(torch: Any) -> None:
+    """PyTorch keeps a dead graph's pool until it is asked to empty its cache."""
+    with contextlib.suppress(RuntimeError):  # some versions refuse after a failed capture
+        torch.cuda.empty_cache()

@@ -1,0 +1,46 @@
+"""benchmarks/gpu_check.py, which gets few chances to run on a GPU and must not waste one."""
+
+import json
+import sys
+
+from support import column
+
+import gputune as gt
+from benchmarks import gpu_check, gpu_summary
+from benchmarks.gpu_check import Step
+
+
+def test_the_goals_come_first_and_each_step_fits_a_call(tmp_path):
+    steps = gpu_check.steps(tmp_path, "resnet50")
+    assert list(steps)[:5] == ["doctor", "tuning-1", "bench-1", "export", "patched-resnet50"]
+    assert all(step.tunes or step.seconds < 8 * 60 - 2 * gpu_check.CLOSING_SECONDS for step in steps.values())
+    assert all(not step.after or list(steps).index(step.after) < at for at, step in enumerate(steps.values()))
+
+
+def test_a_second_call_goes_on_where_the_first_stopped(tmp_path, capsys):
+    def step(name, seconds, status=0, after=""):
+        return Step(seconds, ["-c", f"open({str(tmp_path / 'ran')!r}, 'a').write('{name} '); exit({status})"], after)
+
+    steps = {"a": step("a", 30), "bad": step("bad", 30, 1), "long": step("long", 200), "b": step("b", 30, after="long")}
+    gpu_check.work_through(steps, tmp_path, 100, None)
+    assert "again for: long, b" in capsys.readouterr().out
+    results = gpu_check.work_through(steps, tmp_path, 300, None)
+    assert (tmp_path / "ran").read_text().split() == ["a", "bad", "long", "b", "bad"]
+    assert [result["verdict"] for result in results.values()] == ["passed", "failed", "passed", "passed"]
+
+
+def test_tuning_adds_up_over_calls_and_the_summary_is_ready_to_commit(standin, tmp_path, monkeypatch):
+    standin(replay_once=True)
+    monkeypatch.setenv("PYTHONPATH", next(folder for folder in sys.path if folder.endswith("standin")))
+    (source := tmp_path / "net.csv").write_text("op,input,weight\nadd,4x8,8")
+    steps = {"tuning-1": gpu_check.steps(tmp_path, str(source))["tuning-1"]}
+    bench = {"total": {"tuned": 2e-3, "vendor": 3e-3, "stock": 1e-3}}
+    earlier = {"tuning-1": {"verdict": "unfinished", "seconds": 600}, "bench-1": {"verdict": "passed", "output": bench}}
+    (tmp_path / "results.json").write_text(json.dumps(earlier))
+    assert gpu_check.work_through(steps, tmp_path, 300, None)["tuning-1"]["verdict"] == "passed"
+    gpu_summary.main(tmp_path, "net.csv")
+    table = (tmp_path / "table.md").read_text()
+    assert "measured on Tesla V100" in table and " trials in 10." in table and table.count("unmeasured") == 14
+    assert "| 1.50× (2.000 ms); 0.50× with PyTorch's defaults |" in table
+    assert set(column(tmp_path / "records/v100.h5", "host")) == {""}
+    assert gt.load(tmp_path / "records/v100.h5", "cuda").lookup(gt.BroadcastAdd((4, 8), (8,))).found == "exact"
