@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import gputune as gt
-from gputune.bench import bench, totals
-from gputune.runner.choose import RunnerOptions
-from gputune.runner.gpu import Gpu, count_gpus
+from gputune.backend.gpu import Gpu, count_gpus
+from gputune.runner.options import RunnerOptions
+from gputune.tools.bench import bench, totals
 
 
 def rows() -> dict[str, list[gt.Task]]:

@@ -11,9 +11,9 @@ from scipy.stats import spearmanr
 from tables import load_tables
 
 import gputune as gt
-from gputune.analytic import Work, estimate, register_cap
-from gputune.target import MIB, TARGETS
-from gputune.templates.operators import Operator
+from gputune.core.analytic import Work, estimate, register_cap
+from gputune.core.target import MIB, TARGETS
+from gputune.templates.built_in import BuiltInKernel
 
 GPUS = {
     "RTX2080Ti": replace(TARGETS["t4"], sms=68, clock_hz=1.545e9, bandwidth=616e9, l2_bytes=11 * MIB // 2),
@@ -96,7 +96,7 @@ def judge_scale(folder: Path) -> None:
         for dtype in sorted({row["dtype"] for row in rows}):
             ratios, below = [], 0
             for row in (row for row in rows if row["dtype"] == dtype):
-                operator = Operator(deepbench_workload(row))
+                operator = BuiltInKernel(deepbench_workload(row))
                 best = min(operator.estimate(config, v100) for config in operator.space(v100).configs() or ())
                 ratios.append(best / (float(row["time_ms"]) / 1e3))
                 below += best < operator.roofline(v100)

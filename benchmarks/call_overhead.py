@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 import gputune as gt
-from gputune.deploy.arrays import Kinds
+from gputune.backend import nvrtc
+from gputune.backend.gpu import Gpu, has_nvidia_device
+from gputune.deploy.arrays import ArrayLibraries
 from gputune.deploy.call import BoundKernel, Program
-from gputune.runner import nvrtc
-from gputune.runner.gpu import Gpu, has_nvidia_device
-from gputune.templates.operators import Operator
+from gputune.templates.built_in import BuiltInKernel
 
 WORKLOAD = gt.Dense((8, 64), (64, 64), bias=True)
 
@@ -45,7 +45,7 @@ def microseconds(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    kernel = Operator(WORKLOAD).render(Operator(WORKLOAD).default())
+    kernel = BuiltInKernel(WORKLOAD).render(BuiltInKernel(WORKLOAD).default())
     [launch] = kernel.launches
     if on_gpu := has_nvidia_device():
         gpu = Gpu()
@@ -54,7 +54,7 @@ def main() -> None:
     else:
         gpu, launcher, raw = imitated_gpu(), lambda launch, arrays: None, lambda *args, shared_mem: None
     x, w, bias, y = (gpu.empty(buffer.shape, buffer.dtype) for buffer in kernel.buffers)
-    bound = BoundKernel(Program(kernel, launcher, Kinds(gpu, True)), {"w": w, "bias": bias})
+    bound = BoundKernel(Program(kernel, launcher, ArrayLibraries(gpu, True)), {"w": w, "bias": bias})
     bare = microseconds(lambda: raw(launch.grid, launch.block, (x, w, bias, y), shared_mem=launch.shared_bytes))
     where = f"on {gpu.info.name}" if on_gpu else "with no GPU, on imitated arrays"
     print(f"kernel(x, out=y) adds {microseconds(lambda: bound(x, out=y)) - bare:.1f} µs {where}")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gputune.core.wording import duration
 from gputune.store import hdf5
 from gputune.store.file import read_records
 from gputune.store.table import Table
-from gputune.wording import duration
 
 UNMEASURED = "unmeasured"
 

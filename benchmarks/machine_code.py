@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import gputune as gt
-from gputune.inspection import inspect_kernel
-from gputune.runner import nvrtc
-from gputune.target import TARGETS
-from gputune.templates.operators import Operator
-from gputune.trial import TrialError
+from gputune.backend import nvrtc
+from gputune.core.target import TARGETS
+from gputune.core.trial import TrialError
+from gputune.templates.built_in import BuiltInKernel
+from gputune.tools.inspection import inspect_kernel
 
 WORKLOADS = {
     "dense 4096³ float32": (gt.Dense((4096, 4096), (4096, 4096)), "FFMA"),
@@ -25,7 +25,7 @@ def main_loops() -> None:
     for label, (workload, opcode) in WORKLOADS.items():
         config = gt.tune(workload, runner="offline", target="v100").tasks[0].config
         assert config is not None
-        launches = inspect_kernel(Operator(workload).render(config), TARGETS["v100"])
+        launches = inspect_kernel(BuiltInKernel(workload).render(config), TARGETS["v100"])
         main = next(launch for launch in launches if launch["entry"] == workload.name)
         if (loop := main["main_loop"]) is None:
             raise SystemExit("; ".join(main["notes"]))
@@ -47,7 +47,7 @@ def build_sample(seed: int) -> tuple[bool, bool, int]:
     network = rng.choice(("resnet50", "mobilenet_v2", "bert_base"))
     options |= {} if network == "bert_base" else {"layout": rng.choice(("NCHW", "NHWC"))}
     operator, target = (
-        Operator(rng.choice(gt.load_tasks(network, **options)).workload),
+        BuiltInKernel(rng.choice(gt.load_tasks(network, **options)).workload),
         rng.choice(list(TARGETS.values())),
     )
     configs = operator.space(target).configs() or []

@@ -10,13 +10,13 @@ import time
 from pathlib import Path
 
 import gputune as gt
-from gputune.space import config_key
+from gputune.core.space import config_key
 from gputune.store import hdf5
 from gputune.store.file import RecordFile
 from gputune.store.record import Record, to_json
 from gputune.store.table import Table
-from gputune.templates.main_loop import loop_knobs
-from gputune.templates.operators import Operator
+from gputune.templates.built_in import BuiltInKernel
+from gputune.templates.cores.main_loop import loop_knobs
 
 SHOW = """
 import contextlib, io, json, re, sys, time
@@ -32,7 +32,7 @@ print(f"{time.perf_counter() - start:.2f} s and {peak:.0f} MiB to import, open a
 
 def made_up(count: int) -> list[Record]:
     rng, knobs = random.Random(count), loop_knobs("simt")
-    operators = [Operator(task.workload) for task in (*gt.load_tasks("resnet50"), *gt.load_tasks("mobilenet_v2"))]
+    operators = [BuiltInKernel(task.workload) for task in (*gt.load_tasks("resnet50"), *gt.load_tasks("mobilenet_v2"))]
     tasks = [
         (to_json(op.identity), json.dumps([op.name]), to_json(op.render(op.default()).to_dict())) for op in operators
     ]

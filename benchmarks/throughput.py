@@ -5,13 +5,13 @@ from typing import Any
 from unittest import mock
 
 import gputune as gt
+from gputune.backend.nvrtc import Binary
+from gputune.core.target import TARGETS
+from gputune.core.trial import Outcome
 from gputune.runner.base import Origin
 from gputune.runner.cuda import CudaRunner
 from gputune.runner.jobs import Policy
-from gputune.runner.nvrtc import Binary
 from gputune.runner.pool import LocalPool, Slot
-from gputune.target import TARGETS
-from gputune.trial import Outcome
 
 MEASURE_SECONDS, COMPILE_SECONDS, CORES = 0.25, 0.35, 16
 TRIALS_FOR_EACH = 80
@@ -41,9 +41,9 @@ def trials_a_second(devices: int) -> float:
     )
     ends = []
     with (
-        mock.patch("gputune.tuner.start_runner", return_value=runner),
+        mock.patch("gputune.tuner.tune.start_runner", return_value=runner),
         mock.patch("gputune.runner.cuda.measure", sleeping_measure),
-        mock.patch("gputune.runner.nvrtc.build", sleeping_build),
+        mock.patch("gputune.backend.nvrtc.build", sleeping_build),
     ):
         tasks = gt.load_tasks("resnet18")[:6]
         gt.tune(

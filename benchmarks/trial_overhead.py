@@ -13,9 +13,10 @@ from pathlib import Path
 import standin
 
 import gputune as gt
-from gputune.runner import jobs, nvrtc, timing
+from gputune.backend import nvrtc
+from gputune.runner import jobs, timing
 from gputune.runner.worker import pack
-from gputune.templates.operators import Operator
+from gputune.templates.built_in import BuiltInKernel
 
 TRIALS = 5  # for each task, in turns, after its first
 
@@ -26,7 +27,7 @@ def main(folder: Path) -> None:
     jobs.claim_gpu(0)
     gpu, packed = jobs.claimed().gpu, {}
     for task in gt.load_tasks("resnet50", batch=32):
-        operator = Operator(task.workload)
+        operator = BuiltInKernel(task.workload)
         kernel = operator.render(operator.default())
         candidate = jobs.Candidate(operator.default(), kernel, nvrtc.build(kernel, gpu.info.target))
         assert operator.fingerprint  # as the tuner has it, before it sends the task

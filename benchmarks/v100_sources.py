@@ -6,27 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import gputune as gt
+from gputune.backend import nvrtc
+from gputune.backend.gpu import Gpu, count_gpus
+from gputune.core.target import TARGETS
+from gputune.core.trial import TrialError
+from gputune.core.workload import OPERATORS, workload_from_dict
 from gputune.deploy.entry import Entry
-from gputune.runner import nvrtc
 from gputune.runner.check import check_kernel
-from gputune.runner.gpu import Gpu, count_gpus
 from gputune.store.file import read_records
 from gputune.store.series import all_series, best_series
-from gputune.target import TARGETS
-from gputune.templates.operators import Operator
-from gputune.trial import TrialError
-from gputune.workload import OPERATORS, workload_from_dict
+from gputune.templates.built_in import BuiltInKernel
 
 
-def winners(tasks: list[gt.Task]) -> list[tuple[Operator, dict[str, Any], gt.Kernel]]:
+def winners(tasks: list[gt.Task]) -> list[tuple[BuiltInKernel, dict[str, Any], gt.Kernel]]:
     """Those in records/, and the analytic model's, which need no compiler for the V100."""
     found, v100 = [], TARGETS["v100"]
     for path in sorted((Path(__file__).parents[1] / "records").glob("*.h5")):
         for series in best_series(all_series(read_records(path))):
             if series.latest.target == "v100" and series.winner and series.workload["op"] in OPERATORS:
                 entry = Entry.of_series(series)
-                found.append((Operator(workload_from_dict(entry.workload)), entry.config, entry.kernel))
-    for operator in (Operator(task.workload) for task in tasks):
+                found.append((BuiltInKernel(workload_from_dict(entry.workload)), entry.config, entry.kernel))
+    for operator in (BuiltInKernel(task.workload) for task in tasks):
         config = min(operator.space(v100).configs() or (), key=lambda config: operator.estimate(config, v100))
         found.append((operator, config, operator.render(config)))
     return found

@@ -9,47 +9,47 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from gputune.chains import stages_from_records as stages_from_records
+    from gputune.core.errors import Error as Error
+    from gputune.core.kernel import Buffer as Buffer
+    from gputune.core.kernel import Kernel as Kernel
+    from gputune.core.kernel import Launch as Launch
+    from gputune.core.space import Space as Space
+    from gputune.core.workload import BroadcastAdd as BroadcastAdd
+    from gputune.core.workload import Conv2d as Conv2d
+    from gputune.core.workload import Dense as Dense
     from gputune.deploy.exporting import export as export
     from gputune.deploy.library import UntunedWarning as UntunedWarning
     from gputune.deploy.library import load as load
-    from gputune.errors import Error as Error
     from gputune.frontend import load_tasks as load_tasks
-    from gputune.kernel import Buffer as Buffer
-    from gputune.kernel import Kernel as Kernel
-    from gputune.kernel import Launch as Launch
-    from gputune.scheduler.rotor.plan import Stage as Stage
-    from gputune.scheduler.rotor.plan import plan_checkpoints as plan_checkpoints
+    from gputune.rotor.chains import stages_from_records as stages_from_records
+    from gputune.rotor.plan import Stage as Stage
+    from gputune.rotor.plan import plan_checkpoints as plan_checkpoints
     from gputune.search.evolutionary import Evolutionary as Evolutionary
     from gputune.search.replay import ReplayFunc as ReplayFunc
     from gputune.search.replay import ReplayTrace as ReplayTrace
-    from gputune.space import Space as Space
     from gputune.store.file import merge as merge
-    from gputune.task import FunctionTask as FunctionTask
-    from gputune.task import Task as Task
     from gputune.templates.user import Template as Template
-    from gputune.tuner import tune as tune
-    from gputune.workload import BroadcastAdd as BroadcastAdd
-    from gputune.workload import Conv2d as Conv2d
-    from gputune.workload import Dense as Dense
+    from gputune.tuner.task import FunctionTask as FunctionTask
+    from gputune.tuner.task import Task as Task
+    from gputune.tuner.tune import tune as tune
 
 # Imported on first use, so that a service which only calls kernels never loads the search.
 _EXPORTS = {
-    "chains": ("stages_from_records",),
+    "rotor.chains": ("stages_from_records",),
     "deploy.exporting": ("export",),
     "deploy.library": ("UntunedWarning", "load"),
-    "errors": ("Error",),
+    "core.errors": ("Error",),
     "frontend": ("load_tasks",),
-    "kernel": ("Buffer", "Kernel", "Launch"),
-    "scheduler.rotor.plan": ("Stage", "plan_checkpoints"),
+    "core.kernel": ("Buffer", "Kernel", "Launch"),
+    "rotor.plan": ("Stage", "plan_checkpoints"),
     "search.evolutionary": ("Evolutionary",),
     "search.replay": ("ReplayFunc", "ReplayTrace"),
-    "space": ("Space",),
+    "core.space": ("Space",),
     "store.file": ("merge",),
-    "task": ("FunctionTask", "Task"),
+    "tuner.task": ("FunctionTask", "Task"),
     "templates.user": ("Template",),
-    "tuner": ("tune",),
-    "workload": ("BroadcastAdd", "Conv2d", "Dense"),
+    "tuner.tune": ("tune",),
+    "core.workload": ("BroadcastAdd", "Conv2d", "Dense"),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gputune.runner import driver, gpu
+from gputune.backend import driver, gpu
 
 
 def pytest_collection_modifyitems(items):

@@ -1,8 +1,8 @@
 """Seeded draws of awkward workloads, and of any valid config for them."""
 
 import gputune as gt
-from gputune.templates.operators import Operator
-from gputune.workload import ACTIVATIONS, filter_shape, image_shape
+from gputune.core.workload import ACTIVATIONS, filter_shape, image_shape
+from gputune.templates.built_in import BuiltInKernel
 
 SIZES = (1, 2, 3, 4, 7, 8, 13, 16, 24, 31, 32, 40, 64, 67, 72, 130)
 VARIANTS = [
@@ -56,7 +56,7 @@ def draw_workload(rng, op, variant):
 
 def draw_case(rng, op, variant, target):
     """Half of the configs come from the pruned space, and half from all that the rules allow."""
-    operator = Operator(draw_workload(rng, op, variant))
+    operator = BuiltInKernel(draw_workload(rng, op, variant))
     chosen = operator.variants[variant]
     if rng.random() < 0.5 and (pruned := chosen.configs(target)):
         return operator, rng.choice(pruned)

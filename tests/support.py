@@ -10,10 +10,10 @@ import h5py
 import numpy as np
 
 import gputune as gt
-from gputune.runner import gpu, nvrtc
-from gputune.target import TARGETS
-from gputune.templates.operators import Operator
-from gputune.workload import workload_from_dict
+from gputune.backend import gpu, nvrtc
+from gputune.core.target import TARGETS
+from gputune.core.workload import workload_from_dict
+from gputune.templates.built_in import BuiltInKernel
 
 ROOT = Path(__file__).parents[1]
 GRID = {"a": list(range(1, 21)), "b": list(range(1, 21))}
@@ -87,7 +87,7 @@ def random_inputs(workload, seed=0):
 
 def compiled(workload, config, target):
     """The name, kernel, compiler and cubin for a workload's dict."""
-    operator = Operator(workload_from_dict(workload))
+    operator = BuiltInKernel(workload_from_dict(workload))
     kernel = operator.render(config or operator.default())
     return operator.name, kernel, nvrtc.compiler_name(), nvrtc.build(kernel, TARGETS[target]).cubin
 

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from gputune.runner import check, nvrtc
-from gputune.runner.array_kernels import SPAN, UNWRITTEN, ArrayKernels
-from gputune.runner.gpu import Gpu
-from gputune.runner.host.device import HostDevice
-from gputune.target import TARGETS
+from gputune.backend import nvrtc
+from gputune.backend.array_kernels import SPAN, UNWRITTEN, ArrayKernels
+from gputune.backend.gpu import Gpu
+from gputune.backend.host.device import HostDevice
+from gputune.core.target import TARGETS
+from gputune.core.trial import TrialError
+from gputune.runner import check
 from gputune.templates.tunable import Case
-from gputune.trial import TrialError
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ import pytest
 from support import ADD, DENSE, ROOT, run_python
 
 import gputune as gt
-from gputune.scheduler.rotor import plan, tables
+from gputune.cli.checkpoints import plan
+from gputune.rotor import tables
 
 
 def draw_chain(rng, most):

@@ -12,10 +12,10 @@ import pytest
 from support import ADD, DENSE, GRID, ROOT, bowl_task, column, run_python
 
 import gputune as gt
-from gputune.report.charts import latency_curve
-from gputune.runner import gpu, sass
+from gputune.backend import gpu, sass
 from gputune.store.file import read_records
 from gputune.store.series import all_series
+from gputune.tools.report.charts import latency_curve
 
 HOSTILE = '=1+1<script>alert("x")</script>[bold]\x1b[2J'
 
@@ -77,7 +77,7 @@ def test_tasks_says_what_is_not_tuned(cli):
 
 
 def test_doctor_says_how_to_mend(cli, monkeypatch):
-    monkeypatch.setattr("gputune.runner.gpu.has_nvidia_device", lambda: False)
+    monkeypatch.setattr("gputune.backend.gpu.has_nvidia_device", lambda: False)
     status, output, _ = cli("doctor")
     assert status == 0 and all(part in output for part in ("driver", "GPU", "CuPy", "NVRTC", "host compiler"))
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -91,7 +91,7 @@ def findings(cli):
 
 
 def test_doctor_runs_a_kernel_and_reports_any_failure(cli, standin, monkeypatch, tmp_path):
-    monkeypatch.setattr("gputune.runner.gpu.has_nvidia_device", lambda: True)
+    monkeypatch.setattr("gputune.backend.gpu.has_nvidia_device", lambda: True)
     (tmp_path / "torch.py").write_text(
         "from types import SimpleNamespace as N\n"
         "__version__, version, _C = '2.14.1', N(cuda='13.0'), N(_cuda_getArchFlags=lambda: 'sm_75 sm_80 sm_90')"

@@ -13,13 +13,12 @@ import pytest
 from support import ADD, DENSE, ROOT, assert_close, column, random_inputs, run_python, to_device
 
 import gputune as gt
-from gputune import cache
-from gputune.runner import gpu, nvrtc
-from gputune.runner.host.device import HostDevice, HostModule
+from gputune.backend import cache, gpu, nvrtc
+from gputune.backend.host.device import HostDevice, HostModule
+from gputune.core.workload import workload_from_dict
 from gputune.templates import source
-from gputune.templates.operators import Operator
+from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.reference import reference
-from gputune.workload import workload_from_dict
 
 CONV = gt.Conv2d((1, 16, 6, 6), (16, 16, 3, 3), padding=1, bias=True, residual=True, activation="gelu")
 ODD_NAME = 'a "layer"??/ */ \\ é\n'
@@ -31,9 +30,9 @@ def records(tmp_path_factory):
     """Estimates for the V100, with Winograd as the convolution's winner, for its packed and scratch buffers."""
     path = tmp_path_factory.mktemp("records") / "v100.h5"
     gt.tune(TASKS[:2], path, 6, runner="offline")
-    config = Operator(CONV).default() | {"variant": "winograd4"}
+    config = BuiltInKernel(CONV).default() | {"variant": "winograd4"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Operator, "default", lambda self: config)
+        patch.setattr(BuiltInKernel, "default", lambda self: config)
         gt.tune(TASKS[2:], path, 1, runner="offline")
     return path
 
@@ -125,7 +124,7 @@ print(y.sum(), [name for name in ("sklearn", "scipy", "cupy", "torch", "gputune.
 
 def test_a_template_edited_after_tuning_changes_nothing_that_was_tuned(records, folder, tmp_path, monkeypatch):
     edited = shutil.copytree(source.CUDA_FOLDER, tmp_path / "cuda")
-    (edited / "epilogue.cuh").write_text((edited / "epilogue.cuh").read_text() + "// edited\n")
+    (edited / "cores/epilogue.cuh").write_text((edited / "cores/epilogue.cuh").read_text() + "// edited\n")
     monkeypatch.setattr(source, "CUDA_FOLDER", edited)
     source.expand.cache_clear()
     try:
@@ -293,8 +292,8 @@ def test_the_launcher_makes_the_manifests_launches(records, tmp_path):
 
 @pytest.mark.gpu
 def test_the_launcher_runs_on_the_gpu(tmp_path, monkeypatch):
-    config = Operator(CONV).default() | {"variant": "winograd4"}
-    monkeypatch.setattr(Operator, "default", lambda self: config)
+    config = BuiltInKernel(CONV).default() | {"variant": "winograd4"}
+    monkeypatch.setattr(BuiltInKernel, "default", lambda self: config)
     gt.tune(TASKS[2:], tmp_path / "r.h5", 1, runner="cuda", devices=[0])
     gt.export(tmp_path / "r.h5", tmp_path / "kernels", prefix="acme")
     inputs = random_inputs(CONV)

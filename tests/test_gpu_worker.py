@@ -10,11 +10,12 @@ import pytest
 from support import ADD, DENSE, Scale, assert_close, column, random_inputs, to_device
 
 import gputune as gt
-from gputune.runner import driver, gpu, jobs, nvml, nvrtc, timing
+from gputune.backend import driver, gpu, nvrtc
+from gputune.runner import jobs, nvml, timing
 from gputune.runner.cases import CaseStore
 from gputune.runner.check import check_kernel
 from gputune.runner.worker import call_in_worker
-from gputune.templates.operators import Operator
+from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.reference import reference
 from gputune.templates.user import UserKernel
 
@@ -27,7 +28,7 @@ def trial(standin, monkeypatch):
     gc.collect()
 
     def run(workload):
-        operator = Operator(workload)
+        operator = BuiltInKernel(workload)
         kernel = operator.render(operator.default())
         candidate = jobs.Candidate(operator.default(), kernel, nvrtc.build(kernel, jobs.claimed().gpu.info.target))
         [outcome] = jobs.measure(operator, [candidate], jobs.Policy(10), 1, None)
@@ -39,7 +40,7 @@ def trial(standin, monkeypatch):
 def test_after_a_tasks_first_trial_only_verdicts_cross_the_bus(trial, monkeypatch):
     counts, add = gpu.import_cupy().counts, gt.BroadcastAdd((100, 1000), (1000,))
     trial(add), trial(DENSE)
-    monkeypatch.setattr(Operator, "cases", None)
+    monkeypatch.setattr(BuiltInKernel, "cases", None)
     before = counts["transferred"]
     trial(add)
     assert 0 < counts["transferred"] - before < 1000
@@ -54,7 +55,7 @@ def test_references_give_way_when_they_fill_the_gpu(trial, standin):
 
 def test_the_device_keeps_its_share_and_no_more(standin):
     device = gpu.Gpu()
-    small, other, large = (Operator(gt.BroadcastAdd((size,), (1,))) for size in (1000, 1001, 3000))
+    small, other, large = (BuiltInKernel(gt.BroadcastAdd((size,), (1,))) for size in (1000, 1001, 3000))
     store, counts = CaseStore(device, 40_000), device.cupy.counts
     assert [device.holds(store.cases(one)[0].expected) for one in (small, other, large)] == [True, True, False]
     assert 24_000 < counts["allocated"] < 25_000
@@ -98,7 +99,7 @@ def test_a_shared_functions_memory_limit_is_never_lowered(cuda):
 
 def test_a_uuid_with_a_zero_byte_is_whole(standin):
     standin(uuid="0102000405060708090a0b0c0d0e0f10")
-    assert gpu.find_gpus()[0].uuid == "GPU-01020004-0506-0708-090a-0b0c0d0e0f10"
+    assert jobs.find_gpus()[0].uuid == "GPU-01020004-0506-0708-090a-0b0c0d0e0f10"
 
 
 def test_the_driver_agrees_with_cupy(cuda):

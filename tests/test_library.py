@@ -10,8 +10,8 @@ import pytest
 from support import DENSE, assert_close, random_inputs, to_device, to_host
 
 import gputune as gt
-from gputune.runner import gpu
-from gputune.templates.operators import Operator
+from gputune.backend import gpu
+from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.reference import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
@@ -102,8 +102,8 @@ def test_nan_passes_through_activations(runner):
 @pytest.mark.parametrize("variant", ["winograd2", "simt_repacked"])
 def test_bind_repacks_once_and_plain_calls_never_serve_a_stale_repack(runner, variant, monkeypatch):
     conv = gt.Conv2d((1, 16, 6, 6), (16, 16, 3, 3), padding=1, residual=True)
-    config = Operator(conv).default() | {"variant": variant}
-    monkeypatch.setattr(Operator, "default", lambda self: config)
+    config = BuiltInKernel(conv).default() | {"variant": variant}
+    monkeypatch.setattr(BuiltInKernel, "default", lambda self: config)
     lib, (inputs, expected) = gt.load(None, runner), prepared(conv, runner)
     kernel = lib.bind(conv, w=inputs["w"])
     assert_close(lib.conv2d(**inputs, padding=1), expected)

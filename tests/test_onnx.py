@@ -7,7 +7,7 @@ import pytest
 from support import assert_close, to_device
 
 import gputune as gt
-from gputune.frontend import array_ops
+from gputune.graph import array_ops
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -171,7 +171,7 @@ def test_the_packages_own_cases_of_tuned_operators(op, tmp_path):
 
 
 def test_the_packages_own_cases_of_other_operators_pass_or_are_refused_clearly(tmp_path):
-    for op in sorted(array_ops.OPERATORS.keys() - {"Add"}):
+    for op in sorted(array_ops.FUNCTIONS.keys() - {"Add"}):
         # On this case ONNX Runtime differs from the package's expected output too, and we follow ONNX Runtime.
         cases = [case for case in cases_of(op) if "large_count_include_pad_is_1_ceil_mode_is_True" not in case.name]
         refusals = [run_case(case, tmp_path / "m.onnx") for case in cases]

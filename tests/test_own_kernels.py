@@ -5,10 +5,10 @@ import pytest
 from support import Scale
 
 import gputune as gt
+from gputune.backend.host.device import HostDevice
+from gputune.core.trial import TrialError
 from gputune.runner.check import compare
-from gputune.runner.host.device import HostDevice
 from gputune.templates.tunable import Case
-from gputune.trial import TrialError
 
 
 class Mistaken(Scale):

@@ -4,7 +4,7 @@ import pytest
 from support import GRID, bowl, bowl_task
 
 import gputune as gt
-from gputune.search.protocol import SearchTask, fingerprint
+from gputune.search.protocol import SearchTask, hashable
 from gputune.search.shortlist import Shortlist
 
 STRATEGIES = [gt.Evolutionary, gt.ReplayFunc, gt.ReplayTrace, Shortlist]
@@ -31,7 +31,7 @@ def test_the_contract(strategy, space):
             for config in searcher.ask(task, 7):
                 assert task.is_new(config)
                 seconds = None if config.get("a") == 3 else 1.0 + config.get("a", 0)
-                task._taken.add(fingerprint(config))
+                task._taken.add(hashable(config))
                 task._own.trials.append((config, seconds))
                 searcher.tell(task, config, seconds)
         return task.history

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import Scale, run_python
 
-from gputune.runner import gpu
+from gputune.backend import gpu
 
 # Compiled functions have no signature but the first line of their docstring, in which a C type may precede a name.
 PARAMETERS = r"""

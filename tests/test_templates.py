@@ -9,17 +9,17 @@ import pytest
 from draws import VARIANTS, draw_case, draw_workload
 
 import gputune as gt
-from gputune.inspection import inspect_kernel
-from gputune.kernel import launch_problem
-from gputune.runner import nvrtc
+from gputune.backend import nvrtc
+from gputune.backend.gpu import Gpu
+from gputune.backend.host.device import HostDevice, HostModule
+from gputune.core.kernel import launch_problem
+from gputune.core.target import TARGETS
 from gputune.runner.check import check_kernel
-from gputune.runner.gpu import Gpu
-from gputune.runner.host.device import HostDevice, HostModule
-from gputune.target import TARGETS
 from gputune.templates import source
-from gputune.templates.operators import Operator
+from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.reference import reference
 from gputune.templates.shrink import shrink
+from gputune.tools.inspection import inspect_kernel
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -39,7 +39,7 @@ def check(operator, config, gpu=None):
 
 
 def test_the_order_of_the_knobs_does_not_change_the_source():
-    operator = Operator(gt.Dense((64, 64), (64, 64)))
+    operator = BuiltInKernel(gt.Dense((64, 64), (64, 64)))
     assert operator.render(dict(reversed(operator.default().items()))) == operator.render(operator.default())
 
 
@@ -83,7 +83,7 @@ def test_each_variant_compiles_for_each_architecture(op, variant, target):
     ids=lambda workload: workload.name,
 )
 def test_defaults_are_right(workload, gpu):
-    check(Operator(workload), Operator(workload).default(), gpu)
+    check(BuiltInKernel(workload), BuiltInKernel(workload).default(), gpu)
 
 
 def test_defaults_are_valid_for_any_shape_on_any_target():
@@ -94,7 +94,7 @@ def test_defaults_are_valid_for_any_shape_on_any_target():
         gt.BroadcastAdd((2**33,), (1,)),
     ]
     for workload in [*huge, *(draw_workload(rng, *rng.choice(VARIANTS)) for _ in range(300))]:
-        operator = Operator(workload)
+        operator = BuiltInKernel(workload)
         default = operator.default()
         assert not default["variant"].startswith("mma")
         for target in TARGETS.values():
@@ -113,7 +113,7 @@ def test_wide_indices_are_right(op, variant, monkeypatch):
 
 
 def test_offsets_past_32_bits_reach_the_right_rows():
-    operator = Operator(gt.Dense((2**26 + 3, 64), (5, 64)))
+    operator = BuiltInKernel(gt.Dense((2**26 + 3, 64), (5, 64)))
     kernel = operator.render(operator.default())
     # Pages that are never touched take no memory.
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
@@ -161,7 +161,7 @@ def test_smaller_shapes_keep_their_remainders():
 
 
 def test_adjacent_axes_merge_and_accesses_are_16_bytes():
-    operator = Operator(gt.BroadcastAdd((2, 7, 7, 144), (1, 1, 1, 144)))
+    operator = BuiltInKernel(gt.BroadcastAdd((2, 7, 7, 144), (1, 1, 1, 144)))
     kernel = operator.render(operator.default())
     assert "SIZES[] = {144, 98}" in kernel.source
     traffic = inspect_kernel(kernel, TARGETS["v100"])[0]["traffic"]
@@ -173,7 +173,7 @@ def test_adjacent_axes_merge_and_accesses_are_16_bytes():
     ("dtype", "layout"), [(d, layout) for d in ("float32", "float16") for layout in ("NCHW", "NHWC")]
 )
 def test_the_main_loop_has_no_bank_conflicts(dtype, layout, seed):
-    operator = Operator(gt.load_tasks("resnet18", dtype=dtype, layout=layout)[3].workload)
+    operator = BuiltInKernel(gt.load_tasks("resnet18", dtype=dtype, layout=layout)[3].workload)
     config = operator.space(TARGETS["a100"]).sample(random.Random(seed))
     figures = inspect_kernel(operator.render(config), TARGETS["a100"])
     assert sum(launch["traffic"]["shared_requests"] for launch in figures) > 0
@@ -182,7 +182,7 @@ def test_the_main_loop_has_no_bank_conflicts(dtype, layout, seed):
 
 def test_spaces_hold_the_default_and_the_variants_that_suit():
     def variants(workload, target="v100"):
-        operator = Operator(workload)
+        operator = BuiltInKernel(workload)
         space = operator.space(TARGETS[target])
         assert operator.default() in space and len(space.configs()) < 20_000
         return {config["variant"] for config in space.configs()}, space.knobs
@@ -197,5 +197,5 @@ def test_spaces_hold_the_default_and_the_variants_that_suit():
 
 
 def test_the_roofline_counts_only_inputs_that_are_read():
-    strided = Operator(gt.Conv2d((1, 8, 400, 400), (1, 8, 1, 1), stride=4))
+    strided = BuiltInKernel(gt.Conv2d((1, 8, 400, 400), (1, 8, 1, 1), stride=4))
     assert math.isclose(strided.roofline(TARGETS["v100"]), 4 * (9 * 100 * 100 + 8) / 900e9)

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gputune as gt
+from gputune.core.trial import Outcome
 from gputune.store.file import read_records
 from gputune.store.log import RunLog
 from gputune.store.series import all_series
-from gputune.trial import Outcome
 
 torch = pytest.importorskip("torch")
 from torch.nn.utils import prune  # noqa: E402

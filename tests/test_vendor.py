@@ -7,13 +7,14 @@ import pytest
 from support import column
 
 import gputune as gt
-from gputune.runner import jobs, nvrtc, vendor
+from gputune.backend import nvrtc
+from gputune.core.trial import Outcome
+from gputune.runner import jobs, vendor
 from gputune.runner.torch_cuda import STOCK
 from gputune.store.file import read_records
 from gputune.store.log import RunLog
 from gputune.store.series import all_series
-from gputune.templates.operators import Operator
-from gputune.trial import Outcome
+from gputune.templates.built_in import BuiltInKernel
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -41,7 +42,7 @@ def side_by_side(standin_torch, monkeypatch):
 
     def run(workload):
         jobs.claim_gpu(0)
-        operator = Operator(workload)
+        operator = BuiltInKernel(workload)
         kernel = operator.render(operator.default())
         candidate = jobs.Candidate(operator.default(), kernel, nvrtc.build(kernel, jobs.claimed().gpu.info.target))
         return vendor.side_by_side(operator, [candidate], jobs.Policy(10))[1:]

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from gputune import __version__
 from gputune.cli import checkpoints, doctor, kernels, records, tuning
 from gputune.cli.progress import LogLines
-from gputune.errors import Error, InputError
-from gputune.wording import printable
+from gputune.core.errors import Error, InputError
+from gputune.core.wording import printable
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -5,11 +5,11 @@ import itertools
 from dataclasses import asdict
 from typing import Any
 
-from gputune.chains import parse_bytes, read_chain
 from gputune.cli import options, output
-from gputune.files import typed_path
-from gputune.scheduler.rotor.plan import plan_checkpoints
-from gputune.wording import duration
+from gputune.core.files import typed_path
+from gputune.core.wording import duration
+from gputune.rotor.chains import parse_bytes, read_chain
+from gputune.rotor.plan import plan_checkpoints
 
 TRADE_OFF_ROWS = 12
 ACTIONS = {

@@ -11,15 +11,15 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
-from gputune.cache import cache_folder
+from gputune.backend import gpu, nvrtc, sass
+from gputune.backend.cache import cache_folder
+from gputune.backend.host.device import host_compiler, host_runtime
 from gputune.cli import options, output
-from gputune.errors import Error
-from gputune.runner import gpu, nvrtc, sass
-from gputune.runner.host.device import host_compiler, host_runtime
-from gputune.runner.jobs import claim_gpu
+from gputune.core.errors import Error
+from gputune.core.target import TARGETS
+from gputune.core.trial import TrialError
+from gputune.runner.jobs import claim_gpu, find_gpus
 from gputune.runner.worker import call_in_worker
-from gputune.target import TARGETS
-from gputune.trial import TrialError
 
 V100_TORCH = "PyTorch's CUDA 12.6 build (+cu126), from PyTorch's own index"
 EXTRAS = {
@@ -96,7 +96,7 @@ def _no_gpu() -> str:
 
 
 def _gpus(found: list[gpu.GpuInfo]) -> str:
-    found += gpu.find_gpus()
+    found += find_gpus()
     for info in found:
         nvrtc.supporting_compiler(info.target)
     return ", ".join(f"{info.index}: {info.name} ({info.target.arch}, {info.driver})" for info in found)

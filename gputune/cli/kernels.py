@@ -7,21 +7,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from gputune import bench as benching
 from gputune.cli import options, output
 from gputune.cli.progress import note
+from gputune.core.errors import InputError
+from gputune.core.target import Target, find_target
+from gputune.core.trial import DEFAULT, ESTIMATED
+from gputune.core.wording import describe_workload, duration
+from gputune.core.workload import Workload
 from gputune.deploy.entry import Entry
-from gputune.errors import InputError
-from gputune.inspection import inspect_kernel
-from gputune.runner.choose import RunnerOptions
+from gputune.runner.options import RunnerOptions
 from gputune.store.file import read_records
 from gputune.store.series import all_series, best_series, on_one_device
-from gputune.target import Target, find_target
-from gputune.task import Task
-from gputune.templates.operators import Operator
-from gputune.trial import DEFAULT, ESTIMATED
-from gputune.wording import describe_workload, duration
-from gputune.workload import Workload
+from gputune.templates.built_in import BuiltInKernel
+from gputune.tools import bench as benching
+from gputune.tools.inspection import inspect_kernel
+from gputune.tuner.task import Task
 
 RECORDS_HELP = f"where the winners are (default {options.DEFAULT_RECORDS}, if it exists)"
 
@@ -119,7 +119,7 @@ def _winners(arguments: argparse.Namespace) -> tuple[list[Entry], Target]:
 
 def _inspect_task(task: Task, entries: list[Entry], target: Target, changes: Any) -> dict[str, Any]:
     assert isinstance(task.workload, Workload)
-    operator = Operator(task.workload)
+    operator = BuiltInKernel(task.workload)
     entry = next((e for e in entries if e.workload == operator.identity), None) or Entry.untuned(
         operator, task.layers, "", target
     )
@@ -139,7 +139,7 @@ def _inspect_task(task: Task, entries: list[Entry], target: Target, changes: Any
     }
 
 
-def _changed(operator: Operator, config: dict[str, Any], changes: Any, target: Target) -> dict[str, Any]:
+def _changed(operator: BuiltInKernel, config: dict[str, Any], changes: Any, target: Target) -> dict[str, Any]:
     """A change of variant starts from that variant's best estimate."""
     if not isinstance(changes, dict):
         raise InputError('--config must be a JSON object, such as {"block_k": 16}')

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from gputune.errors import InputError
+from gputune.core.errors import InputError
+from gputune.core.target import TARGETS
 from gputune.frontend import load_tasks, source_options
 from gputune.frontend.layer_list import parse_dtype
 from gputune.frontend.networks import NETWORKS
 from gputune.frontend.spreadsheet import integers
-from gputune.target import TARGETS
-from gputune.task import TaskList
+from gputune.tuner.task import TaskList
 
 T = TypeVar("T")
 

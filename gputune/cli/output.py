@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gputune.result import TaskResult, total_seconds
-from gputune.trial import ESTIMATED
-from gputune.wording import describe_config, describe_workload, duration, printable
+from gputune.core.trial import ESTIMATED
+from gputune.core.wording import describe_config, describe_workload, duration, printable
+from gputune.tuner.result import TaskResult, total_seconds
 
 
 def print_json(value: Mapping[str, Any]) -> None:

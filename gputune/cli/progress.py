@@ -6,8 +6,8 @@ import time
 from datetime import datetime
 from typing import Any
 
-from gputune.result import Event, TuneResult
-from gputune.wording import printable
+from gputune.core.wording import printable
+from gputune.tuner.result import Event, TuneResult
 
 LINE_SECONDS = 10
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import gputune
 from gputune.cli import options, output
-from gputune.errors import Error, InputError
-from gputune.files import replace_file, user_path
-from gputune.report import changes as comparing
-from gputune.report.page import render_page
-from gputune.result import TaskResult, summarise
+from gputune.core.errors import Error, InputError
+from gputune.core.files import replace_file, user_path
+from gputune.core.wording import duration
 from gputune.store.file import read_records
 from gputune.store.series import all_series, best_series, on_one_device
-from gputune.wording import duration
+from gputune.tools.report import changes as comparing
+from gputune.tools.report.page import render_page
+from gputune.tuner.result import TaskResult, summarise
 
 REGRESSION = 3
 

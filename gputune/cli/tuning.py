@@ -7,9 +7,9 @@ from typing import Any
 import gputune
 from gputune.cli import options, output
 from gputune.cli.progress import ProgressDisplay
-from gputune.errors import Error
-from gputune.task import tunable_of
-from gputune.wording import describe_workload
+from gputune.core.errors import Error
+from gputune.core.wording import describe_workload
+from gputune.tuner.task import tunable_of
 
 
 def add_commands(commands: Any) -> None:

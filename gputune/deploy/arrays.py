@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gputune.errors import InputError
-from gputune.runner.gpu import Gpu
-from gputune.runner.host.device import HostDevice
+from gputune.backend.gpu import Gpu
+from gputune.backend.host.device import HostDevice
+from gputune.core.errors import InputError
 
 _NO_CHANGE = contextlib.nullcontext()
 
 
-class Kind(ABC):
+class ArrayLibrary(ABC):
     """One library's arrays, on the device where the kernels run."""
 
     name: str
@@ -52,7 +52,7 @@ class Kind(ABC):
         """Until the caller's stream is idle."""
 
 
-class NumpyKind(Kind):
+class NumpyArrays(ArrayLibrary):
     name = "NumPy"
 
     def address(self, array: Any) -> int:
@@ -66,7 +66,7 @@ class NumpyKind(Kind):
             raise InputError("out is read-only")
 
 
-class CupyKind(Kind):
+class CupyArrays(ArrayLibrary):
     name = "CuPy"
 
     def __init__(self, gpu: Gpu, may_compile: bool) -> None:
@@ -102,7 +102,7 @@ class CupyKind(Kind):
         self._gpu.synchronize()
 
 
-class TorchKind(Kind):
+class TorchArrays(ArrayLibrary):
     """Tensors on the CPU, or on `gpu`. There a launch gets their bare address: DLPack would synchronise streams."""
 
     name = "PyTorch"
@@ -149,22 +149,22 @@ class TorchKind(Kind):
             self._torch.cuda.current_stream(self._device).synchronize()
 
 
-class Kinds:
+class ArrayLibraries:
     """Finds an array's kind, quickly from the second time on."""
 
     def __init__(self, gpu: Gpu | None, may_compile: bool) -> None:
         self._gpu = gpu
-        self.native: Kind = CupyKind(gpu, may_compile) if gpu else NumpyKind()
-        self._torch: Kind | None = None
-        self.by_type: dict[type, Kind] = {}
+        self.native: ArrayLibrary = CupyArrays(gpu, may_compile) if gpu else NumpyArrays()
+        self._torch: ArrayLibrary | None = None
+        self.by_type: dict[type, ArrayLibrary] = {}
 
-    def of(self, name: str, array: Any) -> Kind:
+    def of(self, name: str, array: Any) -> ArrayLibrary:
         if kind := self.by_type.get(type(array)):
             return kind
         if isinstance(array, self._gpu.cupy.ndarray if self._gpu else np.ndarray):
             kind = self.native
         elif "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-            kind = self._torch = self._torch or TorchKind(self._gpu)
+            kind = self._torch = self._torch or TorchArrays(self._gpu)
         else:
             where = "on a GPU" if self._gpu else "offline"
             given = f"{type(array).__module__}.{type(array).__name__}"

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from gputune.deploy.arrays import Kind, Kinds
-from gputune.errors import Error, InputError
-from gputune.kernel import Buffer, Kernel, Launcher
-from gputune.runner.gpu import PER_THREAD_STREAM
-from gputune.trial import TrialError
+from gputune.backend.gpu import PER_THREAD_STREAM
+from gputune.core.errors import Error, InputError
+from gputune.core.kernel import Buffer, Kernel, Launcher
+from gputune.core.trial import TrialError
+from gputune.deploy.arrays import ArrayLibraries, ArrayLibrary
 
 
 class Program:
@@ -17,7 +17,7 @@ class Program:
     Scratch is kept, and not freed after the call, because a captured graph goes on using it.
     """
 
-    def __init__(self, kernel: Kernel, launcher: Launcher, kinds: Kinds) -> None:
+    def __init__(self, kernel: Kernel, launcher: Launcher, kinds: ArrayLibraries) -> None:
         self.kernel = kernel
         self.launcher = launcher
         self.kinds = kinds
@@ -25,15 +25,15 @@ class Program:
         self.output = kernel.output
         self.output_bytes = kernel.output.nbytes
         self._sizes = {buffer.name: buffer.nbytes for buffer in kernel.buffers}
-        self._dtypes: dict[tuple[Kind, str], Any] = {}
-        self._scratch: dict[tuple[Kind, int, bool], tuple[dict[str, Any], object]] = {}
+        self._dtypes: dict[tuple[ArrayLibrary, str], Any] = {}
+        self._scratch: dict[tuple[ArrayLibrary, int, bool], tuple[dict[str, Any], object]] = {}
         self._thread_scratch = threading.local()  # for per-thread default streams, which all have one handle
         self._captured: dict[int, object] = {}
         self._has_scratch = len(kernel.buffers) > len(self.inputs) + 1
         # Two threads on one stream must not interleave launches that share scratch.
         self._launching = threading.Lock()
 
-    def address(self, kind: Kind, buffer: Buffer, array: Any) -> int:
+    def address(self, kind: ArrayLibrary, buffer: Buffer, array: Any) -> int:
         """Checks the array against the buffer. Returns 0 if the kernel cannot use it where it lies."""
         if self.kinds.by_type.get(type(array)) is not kind and self.kinds.of(buffer.name, array) is not kind:
             raise InputError(f"{buffer.name} must be a {kind.name} array, like the others")
@@ -48,7 +48,7 @@ class Program:
         address = kind.address(array)
         return 0 if address % buffer.alignment else address
 
-    def usable(self, kind: Kind, buffer: Buffer, array: Any) -> tuple[Any, int, int]:
+    def usable(self, kind: ArrayLibrary, buffer: Buffer, array: Any) -> tuple[Any, int, int]:
         """The array, or a copy if it is strided or misaligned, and the addresses that it spans."""
         address = self.address(kind, buffer, array)
         if not address:
@@ -57,12 +57,12 @@ class Program:
             address = kind.address(array)
         return array, address, address + self._sizes[buffer.name]
 
-    def allocate(self, kind: Kind, *roles: str) -> tuple[dict[str, Any], object]:
+    def allocate(self, kind: ArrayLibrary, *roles: str) -> tuple[dict[str, Any], object]:
         """Launch arguments for new buffers with these roles, and what keeps them alive."""
         arrays = {b.name: kind.empty(b.shape, b.dtype) for b in self.kernel.buffers if b.role in roles}
         return {name: kind.argument(array) for name, array in arrays.items()}, arrays
 
-    def launch(self, kind: Kind, arguments: dict[str, Any], repack: bool, compute: bool = True) -> None:
+    def launch(self, kind: ArrayLibrary, arguments: dict[str, Any], repack: bool, compute: bool = True) -> None:
         stream, on_stream = kind.stream()
         try:
             with self._launching, on_stream:
@@ -74,7 +74,7 @@ class Program:
         except TrialError as error:
             raise Error(f"the kernel failed: {error}") from error
 
-    def _scratch_on(self, kind: Kind, stream: int, with_packed: bool) -> dict[str, Any]:
+    def _scratch_on(self, kind: ArrayLibrary, stream: int, with_packed: bool) -> dict[str, Any]:
         per_thread, key = stream == PER_THREAD_STREAM, (kind, stream, with_packed)
         kept: Any = vars(self._thread_scratch) if per_thread else self._scratch
         if key not in kept:

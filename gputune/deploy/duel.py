@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from gputune.backend.gpu import Gpu
+from gputune.core.wording import duration
 from gputune.runner import timing, torch_cuda
-from gputune.runner.gpu import Gpu
-from gputune.wording import duration
 
 _one_at_a_time = threading.Lock()
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gputune.kernel import Kernel
-from gputune.space import Config, config_from_key
+from gputune.core.kernel import Kernel
+from gputune.core.space import Config, config_from_key
+from gputune.core.target import Target
+from gputune.core.trial import DEFAULT
+from gputune.core.workload import OPERATORS, workload_from_dict
 from gputune.store.record import STOCK
 from gputune.store.series import Series
-from gputune.target import Target
 from gputune.templates.tunable import Tunable
-from gputune.trial import DEFAULT
-from gputune.workload import OPERATORS, workload_from_dict
 
 
 @dataclass(frozen=True)

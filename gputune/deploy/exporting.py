@@ -8,20 +8,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from gputune.backend import nvrtc
+from gputune.core.errors import Error, InputError
+from gputune.core.files import PathLike, user_path
+from gputune.core.kernel import identifier
+from gputune.core.trial import DEFAULT, ESTIMATED, MEASURED, TrialError
+from gputune.core.workload import Workload
 from gputune.deploy import folder
 from gputune.deploy.entry import Entry
 from gputune.deploy.launcher import launcher_files
-from gputune.errors import Error, InputError
-from gputune.files import PathLike, user_path
-from gputune.kernel import identifier
-from gputune.runner import nvrtc
 from gputune.store import hdf5
 from gputune.store.file import read_records
 from gputune.store.record import STOCK, VENDOR
 from gputune.store.series import Series, all_series, best_series, on_one_device
-from gputune.task import Task, task_list, tunable_of
-from gputune.trial import DEFAULT, ESTIMATED, MEASURED, TrialError
-from gputune.workload import Workload
+from gputune.tuner.task import Task, task_list, tunable_of
 
 log = logging.getLogger("gputune")
 

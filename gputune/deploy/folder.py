@@ -11,12 +11,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from gputune.core.errors import Error, InputError
+from gputune.core.files import replace_file, sync_folder
+from gputune.core.kernel import Kernel
+from gputune.core.space import config_from_key, config_key
+from gputune.core.target import Target
 from gputune.deploy.entry import Entry
-from gputune.errors import Error, InputError
-from gputune.files import replace_file, sync_folder
-from gputune.kernel import Kernel
-from gputune.space import config_from_key, config_key
-from gputune.target import Target
 
 FORMAT = 1
 MANIFEST = "manifest.json"

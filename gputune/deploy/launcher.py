@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from gputune.core.errors import InputError
 from gputune.deploy.entry import Entry
-from gputune.errors import InputError
 
 FOLDER = Path(__file__).parent / "c"
 

@@ -5,23 +5,23 @@ import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gputune.deploy.arrays import Kinds
+from gputune.backend.gpu import Gpu, count_gpus, trial_failures, uses_gpu
+from gputune.backend.host.device import HostDevice
+from gputune.core.errors import Error, InputError, one_of
+from gputune.core.files import PathLike
+from gputune.core.kernel import Launcher
+from gputune.core.target import find_target
+from gputune.core.trial import TrialError
+from gputune.core.workload import BroadcastAdd, Conv2d, Dense, Workload, broadcast_shape, dtype_name
+from gputune.deploy.arrays import ArrayLibraries
 from gputune.deploy.call import BoundKernel, Program
 from gputune.deploy.entry import Entry
 from gputune.deploy.folder import read_folder
 from gputune.deploy.lookup import Catalog, Match
-from gputune.errors import Error, InputError, one_of
-from gputune.files import PathLike
-from gputune.kernel import Launcher
-from gputune.runner.gpu import Gpu, count_gpus, trial_failures, uses_gpu
-from gputune.runner.host.device import HostDevice
 from gputune.store.file import path_list, read_records
 from gputune.store.series import all_series, best_series
-from gputune.target import find_target
-from gputune.task import Task, task_list, tunable_of
 from gputune.templates.user import Template
-from gputune.trial import TrialError
-from gputune.workload import BroadcastAdd, Conv2d, Dense, Workload, broadcast_shape, dtype_name
+from gputune.tuner.task import Task, task_list, tunable_of
 
 if TYPE_CHECKING:
     from gputune.deploy.model import Model
@@ -71,7 +71,7 @@ class Library:
         self._gpu = gpu
         self._strict = strict
         self._compile = compile
-        self._kinds = Kinds(gpu, compile)
+        self._kinds = ArrayLibraries(gpu, compile)
         self._kernels: dict[Workload | Template, BoundKernel] = {}  # with nothing bound
         self._duels: dict[Hashable, str | None] = {}  # what timing a layer against PyTorch's own call came to
         self._loading: dict[Workload | Template, threading.Lock] = {}

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gputune.core.kernel import Kernel, launch_problem
+from gputune.core.space import Config
+from gputune.core.target import Target
+from gputune.core.trial import DEFAULT, MEASURED
+from gputune.core.workload import Workload, workload_from_dict
 from gputune.deploy.entry import Entry
-from gputune.kernel import Kernel, launch_problem
-from gputune.space import Config
 from gputune.store.record import to_json
-from gputune.target import Target
-from gputune.templates.operators import Operator
+from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.tunable import Tunable
-from gputune.trial import DEFAULT, MEASURED
-from gputune.workload import Workload, workload_from_dict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class Catalog:
         )
         if same_chip:
             return self._stored(same_chip[0], tunable)
-        if not built_only and isinstance(tunable, Operator) and (nearest := self._nearest(tunable)):
+        if not built_only and isinstance(tunable, BuiltInKernel) and (nearest := self._nearest(tunable)):
             return nearest
         if tuned:
             return self._stored(min(tuned, key=lambda e: abs(e.target.capability - self.target.capability)), tunable)
@@ -82,7 +82,7 @@ class Catalog:
             return False
         # Source for a newer GPU may use instructions that this one lacks.
         newer = entry.target.capability > self.target.capability
-        return not newer or (isinstance(tunable, Operator) and tunable.problem(entry.config, self.target) is None)
+        return not newer or (isinstance(tunable, BuiltInKernel) and tunable.problem(entry.config, self.target) is None)
 
     def _stored(self, entry: Entry, tunable: Tunable) -> Match:
         exact = self._is_ours(entry) and entry.evidence != DEFAULT
@@ -99,7 +99,7 @@ class Catalog:
             _cubin=self._cubin(entry),
         )
 
-    def _nearest(self, operator: Operator) -> Match | None:
+    def _nearest(self, operator: BuiltInKernel) -> Match | None:
         """The most similar tuned shape's config, among those that are valid and look about as fast as the default."""
         default = operator.estimate(operator.default(), self.target)
         alike = [
@@ -121,7 +121,7 @@ class Catalog:
         return None
 
 
-def _distance(operator: Operator, entry: Entry) -> float:
+def _distance(operator: BuiltInKernel, entry: Entry) -> float:
     def sizes(workload: Workload) -> tuple[int, ...]:
         channels = workload.output[workload.channel_axis] if workload.output else 1
         return math.prod(workload.output) // channels, channels, workload.depth, math.prod(workload.weight)

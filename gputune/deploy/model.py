@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gputune.errors import InputError
-from gputune.files import PathLike
-from gputune.frontend import array_ops
-from gputune.frontend.fusion import Layer, fuse
-from gputune.frontend.graph import Graph, Node
+from gputune.core.errors import InputError
+from gputune.core.files import PathLike
+from gputune.core.workload import Conv2d, Shape
 from gputune.frontend.onnx_graph import OnnxModel
-from gputune.workload import Conv2d, Shape
+from gputune.graph import array_ops
+from gputune.graph.fusion import Layer, fuse
+from gputune.graph.ir import Graph, Node
 
 if TYPE_CHECKING:
     from gputune.deploy.library import Library
@@ -137,7 +137,7 @@ class _Plan:
         results = [graph.values[name] for name in node.outputs]
         settings = node.inputs[1:] if node.op in array_ops.SETTINGS else []
         problem = None
-        if (node.op not in array_ops.OPERATORS and node.op != "MatMul") or (node.note and node.op != "Add"):
+        if (node.op not in array_ops.FUNCTIONS and node.op != "MatMul") or (node.note and node.op != "Add"):
             problem = node.note or "these settings are not supported"
         elif results[0].shape is None or any(name and name not in graph.constants for name in settings):
             problem = "its shape or settings depend on the data"

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gputune.errors import InputError
-from gputune.files import typed_path
+from gputune.core.errors import InputError
+from gputune.core.files import typed_path
 from gputune.frontend.networks import NETWORKS, network_tasks
-from gputune.task import TaskList
+from gputune.tuner.task import TaskList
 
 LAYER_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -40,7 +40,7 @@ def load_tasks(
         from gputune.frontend.layer_list import read_layer_list
 
         return read_layer_list(typed_path("the layer list", source))
-    from gputune.frontend.fusion import graph_tasks
+    from gputune.graph.fusion import graph_tasks
 
     if kind == "onnx":
         from gputune.frontend.onnx_graph import OnnxModel

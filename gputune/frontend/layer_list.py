@@ -6,10 +6,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from gputune.errors import InputError, whole_number
+from gputune.core.errors import InputError, whole_number
+from gputune.core.workload import OPERATORS
 from gputune.frontend.spreadsheet import Row, integer, integers, read_rows, word
-from gputune.task import Task, TaskList
-from gputune.workload import OPERATORS
+from gputune.tuner.task import Task, TaskList
 
 
 def _choice(spellings: Mapping[Any, str]) -> Callable[[str], Any]:

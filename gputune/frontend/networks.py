@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gputune.errors import one_of, whole_number
-from gputune.task import Task, TaskList
-from gputune.workload import LAYOUTS, BroadcastAdd, Conv2d, Dense, filter_shape, image_shape
+from gputune.core.errors import one_of, whole_number
+from gputune.core.workload import LAYOUTS, BroadcastAdd, Conv2d, Dense, filter_shape, image_shape
+from gputune.tuner.task import Task, TaskList
 
 
 class Settings(NamedTuple):

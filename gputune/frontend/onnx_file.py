@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gputune.errors import Error, InputError
-from gputune.files import PathLike, user_path
-from gputune.workload import MAX_RANK
+from gputune.core.errors import Error, InputError
+from gputune.core.files import PathLike, user_path
+from gputune.core.workload import MAX_RANK
 
 OLDEST_OPSET = 9
 MAX_FILE_BYTES = 2**31  # protobuf's own limit

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gputune.errors import InputError, whole_number
-from gputune.files import PathLike
-from gputune.frontend import array_ops
-from gputune.frontend.graph import Graph, Node, Value
+from gputune.core.errors import InputError, whole_number
+from gputune.core.files import PathLike
+from gputune.core.workload import Shape
 from gputune.frontend.onnx_file import import_onnx, opset_of, read_model, require_bounded
-from gputune.workload import Shape
+from gputune.graph import array_ops
+from gputune.graph.ir import Graph, Node, Value
 
 LOWERED = ("Conv", "Gemm", "MatMul", "Sum", "Relu", "Identity", "Dropout", "Swish")
 # Folded without onnx's reference evaluator, which is slow to start, and lacks the last three's older opsets.
@@ -39,7 +39,7 @@ class OnnxModel:
             op = _op(node)
             if op in ("Shape", "Size") or (_foldable(node) and static.issuperset(node.input)):
                 static.update(node.output)
-            elif op not in LOWERED and op not in array_ops.OPERATORS:
+            elif op not in LOWERED and op not in array_ops.FUNCTIONS:
                 missing.add(op)
         return sorted(missing)
 
@@ -315,7 +315,7 @@ class _Lowering:
             np.broadcast_shapes(*shapes) if len(shapes) == len(inputs) else None, graph.values[inputs[0]].dtype
         )
         node = Node(op, origin.name, list(inputs), [name], attributes)
-        if op in array_ops.OPERATORS and all(source in graph.constants for source in inputs):
+        if op in array_ops.FUNCTIONS and all(source in graph.constants for source in inputs):
             return self.constant(
                 name, array_ops.run_node(np, node, [value], [graph.constants[source] for source in inputs])[0]
             )

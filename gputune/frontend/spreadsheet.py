@@ -13,7 +13,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
 
-from gputune.errors import InputError
+from gputune.core.errors import InputError
 
 T = TypeVar("T")
 

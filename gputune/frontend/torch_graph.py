@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from gputune.errors import InputError
-from gputune.frontend.graph import Graph, Node, Value
+from gputune.core.errors import InputError
+from gputune.graph.ir import Graph, Node, Value
 
 ACTIVATIONS = {"relu": "relu", "relu6": "relu6", "silu": "silu", "gelu": "gelu", "hardtanh": "relu6", "clamp": "relu6"}
 ELEMENTWISE = {"add": "Add", "mul": "Mul", "div": "Div", "sigmoid": "Sigmoid", "erf": "Erf"}

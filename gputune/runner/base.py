@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from gputune.errors import InputError
-from gputune.runner import nvrtc
+from gputune.backend import nvrtc
+from gputune.core.errors import InputError
+from gputune.core.space import Config
+from gputune.core.target import Target
+from gputune.core.trial import MEASURED, Failure, Outcome, TrialError
 from gputune.runner.jobs import Candidate, Policy
 from gputune.runner.pool import Pool
-from gputune.space import Config
-from gputune.target import Target
 from gputune.templates.tunable import Tunable
-from gputune.trial import Failure, Outcome, TrialError
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Origin:
 
 
 class Runner(ABC):
+    devices: Pool | None = None  # the GPUs, where times are measured
+
     def __init__(self, origin: Origin, builders: Pool, policy: Policy) -> None:
         assert origin.target is not None
         self.origin = origin
@@ -44,6 +46,15 @@ class Runner(ABC):
     @abstractmethod
     def submit(self, tunable: Tunable, configs: Sequence[Config], best: float | None) -> list[Future[Outcome]]:
         """Start a trial for each config. `best` is the time to beat."""
+
+    @abstractmethod
+    def retime(self, tunable: Tunable, configs: Sequence[Config]) -> Future[list[Outcome]]:
+        """Time configs that have run before, side by side."""
+
+    @property
+    def measures(self) -> bool:
+        """Whether times vary from one trial to the next. Estimates do not."""
+        return self.origin.evidence == MEASURED
 
     def obstacle(self, tunable: Tunable) -> str | None:
         """Why no config of this task can run, if that is known beforehand."""

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import replace
 
-from gputune.runner.device import Device
+from gputune.backend.device import Device
 from gputune.templates.tunable import Case, Tunable
 
 HOST_BYTES = 2 * 2**30

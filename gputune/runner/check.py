@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gputune.kernel import Buffer, DeviceArray, Kernel, Launcher
-from gputune.runner.array_kernels import UNWRITTEN
-from gputune.runner.device import Device, run_launches
+from gputune.backend.array_kernels import UNWRITTEN
+from gputune.backend.device import Device, run_launches
+from gputune.core.kernel import Buffer, DeviceArray, Kernel, Launcher
+from gputune.core.trial import Failure, TrialError
 from gputune.templates.reference import Array
 from gputune.templates.tunable import Case, Tolerance
-from gputune.trial import Failure, TrialError
 
 GUARD_BYTES = 4096
 POISON = 2**64 - 1  # a NaN in every floating-point type

@@ -2,62 +2,29 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
-from gputune.cache import trim_cache
-from gputune.errors import Error, InputError, one_of, positive_number, whole_number
-from gputune.runner import nvrtc
+from gputune.backend import nvrtc
+from gputune.backend.cache import trim_cache
+from gputune.backend.gpu import GpuInfo, uses_gpu
+from gputune.backend.host.device import host_compiler
+from gputune.core.errors import Error, InputError
+from gputune.core.target import find_target
+from gputune.core.trial import ESTIMATED, MEASURED
 from gputune.runner.base import Origin, Runner
+from gputune.runner.cluster import start_cluster_runner
 from gputune.runner.cuda import CudaRunner
-from gputune.runner.gpu import RUNNERS, GpuInfo, find_gpus, uses_gpu
-from gputune.runner.host.device import host_compiler
-from gputune.runner.jobs import Policy, claim_gpu
+from gputune.runner.jobs import claim_gpu, find_gpus
 from gputune.runner.offline import OfflineRunner
+from gputune.runner.options import RunnerOptions
 from gputune.runner.pool import LocalPool, Slot, cpu_pool
-from gputune.target import find_target
-from gputune.trial import ESTIMATED, MEASURED
-
-CACHE_STATES = ("cold", "warm")
 
 log = logging.getLogger("gputune")
-
-
-@dataclass(frozen=True)
-class RunnerOptions:
-    runner: str = "auto"
-    target: str | None = None
-    devices: Iterable[int] | None = None
-    cache: str = "cold"
-    timeout: float = 10.0
-    cluster: Any = None
-    priority: int = 0
-
-    def __post_init__(self) -> None:
-        one_of("runner", self.runner, RUNNERS)
-        one_of("cache", self.cache, CACHE_STATES)
-        positive_number("timeout", self.timeout)
-        whole_number("priority", self.priority, -(10**6))
-        find_target(self.target)
-        if self.devices is None:
-            return
-        if not isinstance(self.devices, Iterable) or not (listed := list(self.devices)):
-            raise InputError(f"devices must be a list of GPU numbers, not {self.devices!r}")
-        object.__setattr__(self, "devices", sorted({whole_number("each of devices", index, 0) for index in listed}))
-        if self.runner == "offline" or self.cluster is not None:
-            raise InputError("devices chooses among this machine's GPUs, so it goes with neither offline nor cluster")
-
-    @property
-    def policy(self) -> Policy:
-        return Policy(self.timeout, self.cache == "cold")
 
 
 def start_runner(options: RunnerOptions) -> Runner:
     trim_cache()
     if options.cluster is not None:
-        from gputune.runner.cluster import start_cluster_runner
-
         return start_cluster_runner(options)
     if options.devices is None and not uses_gpu(options.runner):
         target = find_target(options.target)

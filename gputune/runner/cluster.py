@@ -8,22 +8,20 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from gputune.errors import Error, InputError
-from gputune.runner import nvrtc
+from gputune.backend import nvrtc
+from gputune.backend.gpu import GpuInfo
+from gputune.core.errors import Error, InputError
+from gputune.core.target import find_target
+from gputune.core.trial import ESTIMATED, MEASURED, TrialError
 from gputune.runner.base import Origin, Runner
 from gputune.runner.cuda import CudaRunner
-from gputune.runner.gpu import GpuInfo, find_gpus
-from gputune.runner.jobs import claim_gpu
+from gputune.runner.jobs import claim_gpu, find_gpus
 from gputune.runner.offline import OfflineRunner
+from gputune.runner.options import RunnerOptions
 from gputune.runner.pool import DeviceLost, Slot
 from gputune.runner.worker import pack
-from gputune.target import find_target
-from gputune.trial import ESTIMATED, MEASURED, TrialError
-
-if TYPE_CHECKING:
-    from gputune.runner.choose import RunnerOptions
 
 T = TypeVar("T")
 
@@ -234,7 +232,7 @@ class ClusterPool:
             self._members.client.cancel([sent for sent, *_ in jobs.values() if sent is not None])
 
 
-def start_cluster_runner(options: "RunnerOptions") -> Runner:
+def start_cluster_runner(options: RunnerOptions) -> Runner:
     client, owned = _connect(options.cluster)
     builders = None
     try:

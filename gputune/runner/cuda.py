@@ -3,18 +3,20 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
+from gputune.core.space import Config
+from gputune.core.trial import Outcome, TrialError
 from gputune.runner import timing
 from gputune.runner.base import Origin, Runner
 from gputune.runner.jobs import Candidate, Policy, measure
 from gputune.runner.pool import Pool
-from gputune.space import Config
 from gputune.templates.tunable import Tunable
-from gputune.trial import Outcome, TrialError
 
 RETIME_SAMPLES = 21
 
 
 class CudaRunner(Runner):
+    devices: Pool
+
     def __init__(self, origin: Origin, builders: Pool, devices: Pool, policy: Policy) -> None:
         super().__init__(origin, builders, policy)
         self.devices = devices
@@ -27,7 +29,7 @@ class CudaRunner(Runner):
         return [self._followers.submit(self._try, tunable, self.start_build(tunable, c), best) for c in configs]
 
     def retime(self, tunable: Tunable, configs: Sequence[Config]) -> Future[list[Outcome]]:
-        """Time configs that have run before, side by side on one device and with more samples."""
+        """On one device, and with more samples."""
         return self._followers.submit(self._retime, tunable, [self.start_build(tunable, c) for c in configs])
 
     def close(self) -> None:

@@ -6,21 +6,22 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from gputune.errors import Error
-from gputune.kernel import Kernel, Launcher
-from gputune.runner import nvml, nvrtc, timing
+from gputune.backend import nvrtc
+from gputune.backend.device import Device, run_launches
+from gputune.backend.gpu import Gpu, GpuInfo, count_gpus, describe_gpu, trial_failures
+from gputune.backend.host.device import HostDevice
+from gputune.core.errors import Error
+from gputune.core.kernel import Kernel, Launcher
+from gputune.core.space import Config
+from gputune.core.trial import Failure, Outcome, TrialError
+from gputune.core.workload import BroadcastAdd
+from gputune.runner import nvml, timing
 from gputune.runner.cases import DEVICE_SHARE, CaseStore
 from gputune.runner.check import GuardedBuffers, check_kernel, compare
-from gputune.runner.device import Device, run_launches
-from gputune.runner.gpu import Gpu, trial_failures
-from gputune.runner.host.device import HostDevice
 from gputune.runner.timing import Stopwatch, Timing
-from gputune.runner.worker import SETUP_SECONDS, allow
-from gputune.space import Config
-from gputune.templates.operators import Operator
+from gputune.runner.worker import SETUP_SECONDS, allow, call_in_worker
+from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.tunable import Case, Tolerance, Tunable
-from gputune.trial import Failure, Outcome, TrialError
-from gputune.workload import BroadcastAdd
 
 WHOLE_FLOPS = 0.5e9  # the most that the CPU checks without shrinking the workload
 WHOLE_BYTES = 32 * 2**20
@@ -93,6 +94,18 @@ def check_on_host(tunable: Tunable, config: Config, timeout: float) -> str:
     return f"cpu, smaller shape {subject.identity['input']} and {subject.identity['weight']}"
 
 
+def _list_gpus() -> list[GpuInfo]:
+    return [describe_gpu(index) for index in range(count_gpus())]
+
+
+def find_gpus() -> list[GpuInfo]:
+    """Asked in a worker, so that the caller's process never starts CUDA."""
+    try:
+        return call_in_worker(_list_gpus)
+    except TrialError as error:
+        raise Error(f"CUDA did not answer when asked for its GPUs: {error.message}") from error
+
+
 def claim_gpu(index: int) -> None:
     """A GPU worker's first job. It runs a kernel known to be right, to tell a bad GPU from a bad candidate."""
     global _claim
@@ -100,7 +113,7 @@ def claim_gpu(index: int) -> None:
         gpu = Gpu.claim(index)
         _claim = Claim(gpu, CaseStore(gpu, DEVICE_SHARE * gpu.info.target.memory_bytes))
         nvml.driver_version(gpu.info.bus_id)  # starting NVML can take seconds
-        add = Operator(BroadcastAdd((64, 1024), (1024,)))
+        add = BuiltInKernel(BroadcastAdd((64, 1024), (1024,)))
         kernel, case = add.render(add.default()), add.cases()[0]
         launcher = gpu.load(kernel)
         allow(120)

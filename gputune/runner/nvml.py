@@ -4,7 +4,7 @@ import contextlib
 import functools
 from typing import Any
 
-from gputune.runner import driver
+from gputune.backend import driver
 from gputune.runner.worker import ask_parent
 
 # Hardware slowdown, the two thermal ones and the power brake. The ordinary power cap is part of how a GPU runs.

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+from gputune.core.space import Config
+from gputune.core.trial import Outcome, TrialError
 from gputune.runner.base import Runner
 from gputune.runner.jobs import Candidate, check_on_host
-from gputune.space import Config
 from gputune.templates.tunable import Tunable
-from gputune.trial import Outcome, TrialError
 
 
 class OfflineRunner(Runner):
@@ -19,9 +19,14 @@ class OfflineRunner(Runner):
         return 32 if self.builders.size <= 32 else 128
 
     def submit(self, tunable: Tunable, configs: Sequence[Config], best: float | None) -> list[Future[Outcome]]:
-        builds = [self.start_build(tunable, config) for config in configs]
-        judged = self._followers.submit(self._judge, tunable, builds, math.inf if best is None else best)
+        judged = self._start(tunable, configs, math.inf if best is None else best)
         return [self._followers.submit(lambda index: judged.result()[index], index) for index in range(len(configs))]
+
+    def retime(self, tunable: Tunable, configs: Sequence[Config]) -> Future[list[Outcome]]:
+        return self._start(tunable, configs, math.inf)
+
+    def _start(self, tunable: Tunable, configs: Sequence[Config], best: float) -> Future[list[Outcome]]:
+        return self._followers.submit(self._judge, tunable, [self.start_build(tunable, c) for c in configs], best)
 
     def _judge(self, tunable: Tunable, builds: Sequence[Callable[[], Candidate]], best: float) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}

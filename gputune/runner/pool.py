@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
-from gputune.errors import Error
+from gputune.core.errors import Error
+from gputune.core.trial import Failure, TrialError
 from gputune.runner.requests import RequestQueue
 from gputune.runner.worker import Worker, WorkerKilled, pack
-from gputune.trial import Failure, TrialError
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gputune.kernel import DeviceArray
-from gputune.runner.gpu import Gpu
+from gputune.backend.gpu import Gpu
+from gputune.core.kernel import DeviceArray
 
 GRAPH_SECONDS = 1e-3  # a replay lasts about this long, so that the events' resolution does not matter
 MAX_CALLS = 2048  # in one graph

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from gputune.runner.gpu import Gpu
-from gputune.target import Target
-from gputune.workload import Conv2d, Dense, Workload
+from gputune.backend.gpu import Gpu
+from gputune.core.target import Target
+from gputune.core.workload import Conv2d, Dense, Workload
 
 FIRST_TF32_CAPABILITY = 80
 

@@ -5,20 +5,20 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gputune.analytic import roofline
+from gputune.backend.gpu import Gpu, trial_failures
+from gputune.core.analytic import roofline
+from gputune.core.target import Target
+from gputune.core.trial import Failure, Outcome, TrialError
+from gputune.core.workload import Conv2d, Dense, Workload
 from gputune.runner import timing, torch_cuda
 from gputune.runner.check import compare
-from gputune.runner.gpu import Gpu, trial_failures
 from gputune.runner.jobs import Candidate, Contender, Policy, claimed, time_undisturbed
 from gputune.runner.timing import Stopwatch, Timing
 from gputune.runner.torch_cuda import EQUAL, STOCK, Precision
 from gputune.runner.worker import SETUP_SECONDS, allow
-from gputune.target import Target
-from gputune.templates.operators import Operator
+from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.reference import Array
 from gputune.templates.tunable import Case
-from gputune.trial import Failure, Outcome, TrialError
-from gputune.workload import Conv2d, Dense, Workload
 
 Implementation = Callable[..., Any]  # takes tensors by buffer name, in PyTorch's logical order of axes
 
@@ -29,7 +29,7 @@ SHORT_TOLERANCE = (1e-2, 2e-2)  # for float16 and TF32
 SHORTEST_CALL_SECONDS = 0.2e-6  # well under what an empty kernel takes in a graph
 
 
-def side_by_side(operator: Operator, candidates: Sequence[Candidate], policy: Policy) -> list[Outcome]:
+def side_by_side(operator: BuiltInKernel, candidates: Sequence[Candidate], policy: Policy) -> list[Outcome]:
     """A worker's job: the candidates' outcomes, then the vendor's at our precision and with PyTorch's defaults.
 
     The vendor's messages name the calls that won.
@@ -72,7 +72,7 @@ def _fastest(times: Mapping[str, Timing], floor: float, problem: str, ours: Outc
     return Outcome(best.seconds, message=label, spread=best.spread, check=ours.check, gpu=ours.gpu)
 
 
-def _least_seconds(operator: Operator, target: Target, precision: Precision, cold: bool) -> float:
+def _least_seconds(operator: BuiltInKernel, target: Target, precision: Precision, cold: bool) -> float:
     """Warm buffers need not come from DRAM, and TF32 runs on the tensor cores."""
     flops, traffic = operator.least_work
     dtype = "float16" if precision.conv_tf32 else operator.workload.dtype

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from gputune.errors import Error, InputError
-from gputune.trial import Failure, TrialError
+from gputune.core.errors import Error, InputError
+from gputune.core.trial import Failure, TrialError
 
 T = TypeVar("T")
 

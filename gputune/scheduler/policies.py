@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from gputune.errors import InputError
+from gputune.core.errors import InputError
 from gputune.scheduler.progress import Progress
 
 Objective = Callable[[Mapping[str, float]], float]  # of the best seconds of each task that has a time, by name

@@ -10,31 +10,31 @@ import numpy as np
 from scipy.special import ndtr
 from threadpoolctl import ThreadpoolController
 
+from gputune.core.space import Config
 from gputune.search import gaussian, transfer
 from gputune.search.embedding import Embedding
+from gputune.search.forecasts import Forecasts
 from gputune.search.gaussian import Floats, Posterior
-from gputune.search.opinions import Opinions
 from gputune.search.protocol import SearchTask
-from gputune.space import Config
 
 # These keep the cost of a round flat, however long the history.
 MOST_FOR_SCALES = 160
 MOST_FOR_POSTERIOR = 320
 FAILURE_RANK = 0.7  # bad, but not the worst: the fastest configs often lie next to ones that exceed a limit
-OPINION_STRETCH = 2.0
+FORECAST_STRETCH = 2.0
 RIDGE = 0.1
 
 
 class CostModel:
     """A Gaussian process on the ranks of the times.
 
-    Its inputs are the knobs, and as further columns the opinions, if it is given any. An opinion that the trials do
+    Its inputs are the knobs, and as further columns the forecasts, if it is given any. A forecast that the trials do
     not bear out gets no trend and a long length scale, and so stops counting.
     """
 
-    def __init__(self, embedding: Embedding, opinions: Opinions | None) -> None:
+    def __init__(self, embedding: Embedding, forecasts: Forecasts | None) -> None:
         self._embedding = embedding
-        self._opinions = opinions
+        self._forecasts = forecasts
         self._scales: gaussian.Scales | None = None
 
     def fit(self, task: SearchTask) -> None:
@@ -48,11 +48,11 @@ class CostModel:
         y = (ranks - ranks.mean()) / (ranks.std() or 1)
         self._best = float(y.min())
 
-        opinions = self._opinions_on(configs)
-        self._centre = opinions.mean(axis=0)
-        opinions = opinions - self._centre
-        sources = opinions.shape[1]
-        self._trend = np.maximum(0, np.linalg.solve(opinions.T @ opinions + RIDGE * np.eye(sources), opinions.T @ y))
+        forecasts = self._forecasts_on(configs)
+        self._centre = forecasts.mean(axis=0)
+        forecasts = forecasts - self._centre
+        sources = forecasts.shape[1]
+        self._trend = np.maximum(0, np.linalg.solve(forecasts.T @ forecasts + RIDGE * np.eye(sources), forecasts.T @ y))
         x, trend = self._inputs(configs)
         y = y - trend
 
@@ -88,13 +88,13 @@ class CostModel:
             covariance = covariance - np.outer(column, column) / (column[index] + self._posterior.noise)
         return [configs[index] for index in taken[len(pending) :]]
 
-    def _opinions_on(self, configs: Sequence[Config]) -> Floats:
-        return self._opinions.on(configs) if self._opinions else np.empty((len(configs), 0))
+    def _forecasts_on(self, configs: Sequence[Config]) -> Floats:
+        return self._forecasts.on(configs) if self._forecasts else np.empty((len(configs), 0))
 
     def _inputs(self, configs: Sequence[Config]) -> tuple[Floats, Floats]:
-        """The process's inputs, and the part of the rank that the opinions explain by themselves."""
-        opinions = self._opinions_on(configs) - self._centre
-        return np.hstack([self._embedding(configs), opinions * OPINION_STRETCH]), opinions @ self._trend
+        """The process's inputs, and the part of the rank that the forecasts explain by themselves."""
+        forecasts = self._forecasts_on(configs) - self._centre
+        return np.hstack([self._embedding(configs), forecasts * FORECAST_STRETCH]), forecasts @ self._trend
 
 
 def one_thread() -> AbstractContextManager[object]:

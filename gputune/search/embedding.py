@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from gputune.core.space import Config, Space
 from gputune.search.gaussian import Floats
-from gputune.space import Config, Space
 
 DISTINCT_VALUES = 32  # a knob with more values than this is only ordinal
 DIFFERS = 0.4  # the squared distance of any two values, where the ends of a knob's order lie 1 apart

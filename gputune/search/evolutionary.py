@@ -6,17 +6,17 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gputune.errors import InputError, whole_number
+from gputune.core.errors import InputError, whole_number
+from gputune.core.space import Config
 from gputune.search.mutators import Mutator, crossover, redraw_knob, step_knob
-from gputune.search.protocol import PostProcessor, SearchTask, Sieve
-from gputune.space import Config
+from gputune.search.protocol import NewConfigFilter, PostProcessor, SearchTask
 
 if TYPE_CHECKING:
     from gputune.search.cost_model import CostModel
 
 FIRST_TRIALS = 12  # before the model is fitted
 OPENING_POOL = 64  # random configs, of which the farthest apart are tried first
-DOUBT_FROM = 64  # from this many trials on, every other round ignores the opinions, which may hide the optimum
+DOUBT_FROM = 64  # from this many trials on, every other round ignores the forecasts, which may hide the optimum
 GENERATIONS = 3
 CROSSOVER_SHARE = 0.25
 CHILDREN = 16  # attempts for each member of the population, in each generation
@@ -31,14 +31,14 @@ class _Models:
         # Importing scikit-learn takes a second, which runs that never search should not pay.
         from gputune.search.cost_model import CostModel
         from gputune.search.embedding import Embedding
-        from gputune.search.opinions import Opinions
+        from gputune.search.forecasts import Forecasts
 
-        self.embedding, self.opinions = Embedding(task.space), Opinions(task)
-        self._informed, self._plain = CostModel(self.embedding, self.opinions), CostModel(self.embedding, None)
+        self.embedding, self.forecasts = Embedding(task.space), Forecasts(task)
+        self._informed, self._plain = CostModel(self.embedding, self.forecasts), CostModel(self.embedding, None)
         self._doubting = False
 
     def next(self, task: SearchTask) -> "CostModel":
-        self._doubting = bool(self.opinions) and len(task.history) >= DOUBT_FROM and not self._doubting
+        self._doubting = bool(self.forecasts) and len(task.history) >= DOUBT_FROM and not self._doubting
         return self._plain if self._doubting else self._informed
 
 
@@ -63,9 +63,9 @@ class Evolutionary:
     def ask(self, task: SearchTask, count: int) -> list[Config]:
         guided = count - sum(task.rng.random() < self._random_share for _ in range(count))
         batch = self._guided(task, guided) if guided and task.space.knobs else []
-        sieve = Sieve(task, self._post_processors)
-        sieve.exclude(batch)
-        return batch + sieve.sample(count - len(batch))
+        unseen = NewConfigFilter(task, self._post_processors)
+        unseen.exclude(batch)
+        return batch + unseen.sample(count - len(batch))
 
     def tell(self, task: SearchTask, config: Config, seconds: float | None) -> None:
         """The model is fitted to `task.history` when it is next needed."""
@@ -75,24 +75,24 @@ class Evolutionary:
 
         models = self._models[task] = self._models.get(task) or _Models(task)
         with one_thread():
-            models.opinions.catch_up(task)
+            models.forecasts.catch_up(task)
             if len(task.history) >= FIRST_TRIALS and any(seconds is not None for _, seconds in task.history):
                 return self._evolve(task, models.next(task), count)
             return self._open(task, models, count)
 
     def _open(self, task: SearchTask, models: _Models, count: int) -> list[Config]:
-        """Before there is anything to fit: other devices' winners, what the opinions favour, and a wide spread."""
-        batch = Sieve(task, self._post_processors).take(_winners_elsewhere(task, 1), count // 2)
+        """Before there is anything to fit: other devices' winners, what the forecasts favour, and a wide spread."""
+        batch = NewConfigFilter(task, self._post_processors).take(_winners_elsewhere(task, 1), count // 2)
 
         def sample(size: int) -> list[Config]:
-            sieve = Sieve(task, self._post_processors)
-            sieve.exclude(batch)
-            return sieve.sample(size, thorough=False)
+            unseen = NewConfigFilter(task, self._post_processors)
+            unseen.exclude(batch)
+            return unseen.sample(size, thorough=False)
 
-        if models.opinions and len(task.history) <= 1:  # the default config may have come first
+        if models.forecasts and len(task.history) <= 1:  # the default config may have come first
             pool = sample(2 * IMMIGRANTS)
-            order = np.argsort(models.opinions.on(pool).sum(axis=1), kind="stable")
-            # Ever further down the ranking's first eighth, as the opinions may be wrong.
+            order = np.argsort(models.forecasts.on(pool).sum(axis=1), kind="stable")
+            # Ever further down the ranking's first eighth, as the forecasts may be wrong.
             places = np.geomspace(1, max(1, len(pool) / 8), count - len(batch)).astype(int) - 1
             batch += [pool[order[place + at]] for at, place in enumerate(places) if place + at < len(pool)]
         known = [*batch, *task.pending, *(config for config, _ in task.history)]
@@ -100,13 +100,13 @@ class Evolutionary:
 
     def _evolve(self, task: SearchTask, model: "CostModel", count: int) -> list[Config]:
         model.fit(task)
-        sieve = Sieve(task, self._post_processors)
+        unseen = NewConfigFilter(task, self._post_processors)
         parents = _best(task.history, self._population)
-        newcomers = sieve.take(_winners_elsewhere(task, 16), IMMIGRANTS) + sieve.sample(IMMIGRANTS, thorough=False)
+        newcomers = unseen.take(_winners_elsewhere(task, 16), IMMIGRANTS) + unseen.sample(IMMIGRANTS, thorough=False)
         candidates: list[Config] = []
         promise = np.empty(0)
         for _ in range(GENERATIONS):
-            newcomers += sieve.take(self._children(task, parents), self._population * CHILDREN)
+            newcomers += unseen.take(self._children(task, parents), self._population * CHILDREN)
             if newcomers:
                 candidates += newcomers
                 promise = np.append(promise, model.promise(newcomers))

@@ -1,9 +1,9 @@
-"""Ways to make a config from others. Their results need not be valid: the search sieves them."""
+"""Ways to make a config from others. Their results need not be valid: the search unseens them."""
 
 import random
 from collections.abc import Callable
 
-from gputune.space import Config, Space
+from gputune.core.space import Config, Space
 
 Mutator = Callable[[Config, Space, random.Random], Config | None]
 

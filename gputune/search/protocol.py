@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
-from gputune.space import Config, Space
+from gputune.core.space import Config, Space
 
 Features = dict[str, float]
 PostProcessor = Callable[[Config], Config | None]  # returns the config, a mended one, or None to reject it
@@ -43,7 +43,7 @@ class SearchTask:
 
     def is_new(self, config: Config) -> bool:
         """Whether the config lies in the space, and has been neither tried nor handed out."""
-        return config in self.space and fingerprint(config) not in self._taken
+        return config in self.space and hashable(config) not in self._taken
 
 
 @runtime_checkable
@@ -57,11 +57,11 @@ class Strategy(Protocol):
         """A trial's result, or None if it failed. Trials from the records are told before the first `ask`."""
 
 
-def fingerprint(config: Config) -> frozenset[tuple[str, Any]]:
+def hashable(config: Config) -> frozenset[tuple[str, Any]]:
     return frozenset(config.items())
 
 
-class Sieve:
+class NewConfigFilter:
     """Lets through each new config once, after the post-processors."""
 
     def __init__(self, task: SearchTask, post_processors: Sequence[PostProcessor] = ()) -> None:
@@ -79,13 +79,13 @@ class Sieve:
                 break
             for post_process in self.post_processors:
                 config = None if config is None else post_process(dict(config))
-            if config is not None and self.task.is_new(config) and (key := fingerprint(config)) not in self._seen:
+            if config is not None and self.task.is_new(config) and (key := hashable(config)) not in self._seen:
                 self._seen.add(key)
                 kept.append(config)
         return kept
 
     def exclude(self, configs: Iterable[Config]) -> None:
-        self._seen.update(map(fingerprint, configs))
+        self._seen.update(map(hashable, configs))
 
     def sample(self, count: int, thorough: bool = True) -> list[Config]:
         """Random new configs. If `thorough`, fewer only when a space that can be listed has no more."""

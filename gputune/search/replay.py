@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gputune.search.protocol import SAMPLING_ATTEMPTS, PostProcessor, SearchTask, Sieve
-from gputune.space import Config
+from gputune.core.space import Config
+from gputune.search.protocol import SAMPLING_ATTEMPTS, NewConfigFilter, PostProcessor, SearchTask
 
 TRACES = 256  # samples drawn to find a space's structures
 
@@ -16,7 +16,7 @@ class ReplayFunc:
         self._post_processors = tuple(post_processors)
 
     def ask(self, task: SearchTask, count: int) -> list[Config]:
-        return Sieve(task, self._post_processors).sample(count)
+        return NewConfigFilter(task, self._post_processors).sample(count)
 
     def tell(self, task: SearchTask, config: Config, seconds: float | None) -> None:
         pass
@@ -30,14 +30,14 @@ class ReplayTrace(ReplayFunc):
 
     def ask(self, task: SearchTask, count: int) -> list[Config]:
         traces: dict[Any, list[Config]] = {}
-        for config in Sieve(task).sample(TRACES, thorough=False):
+        for config in NewConfigFilter(task).sample(TRACES, thorough=False):
             structure = tuple((knob, value if isinstance(value, str) else None) for knob, value in config.items())
             traces.setdefault(structure, []).append(config)
-        sieve = Sieve(task, self._post_processors)
+        unseen = NewConfigFilter(task, self._post_processors)
         batch = []
         for _ in range(count if traces else 0):
-            batch += sieve.take(self._replays(task, task.rng.choice(list(traces.values()))), 1)
-        return batch + sieve.sample(count - len(batch))
+            batch += unseen.take(self._replays(task, task.rng.choice(list(traces.values()))), 1)
+        return batch + unseen.sample(count - len(batch))
 
     def _replays(self, task: SearchTask, traces: list[Config]) -> Iterator[Config]:
         for _ in range(SAMPLING_ATTEMPTS):

@@ -2,8 +2,8 @@
 
 from weakref import WeakKeyDictionary
 
-from gputune.search.protocol import SearchTask, Sieve
-from gputune.space import Config
+from gputune.core.space import Config
+from gputune.search.protocol import NewConfigFilter, SearchTask
 
 SAMPLED = 4096  # of a space too large to list
 
@@ -15,11 +15,11 @@ class Shortlist:
     def ask(self, task: SearchTask, count: int) -> list[Config]:
         assert task.estimate is not None
         if task not in self._rankings:
-            configs = task.space.configs() or Sieve(task).sample(SAMPLED, thorough=False)
+            configs = task.space.configs() or NewConfigFilter(task).sample(SAMPLED, thorough=False)
             self._rankings[task] = sorted(configs, key=task.estimate)
-        sieve = Sieve(task)
-        batch = sieve.take(self._rankings[task], count)
-        return batch + sieve.sample(count - len(batch))
+        unseen = NewConfigFilter(task)
+        batch = unseen.take(self._rankings[task], count)
+        return batch + unseen.sample(count - len(batch))
 
     def tell(self, task: SearchTask, config: Config, seconds: float | None) -> None:
         pass

@@ -9,9 +9,9 @@ from scipy.stats import rankdata
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.feature_extraction import DictVectorizer
 
+from gputune.core.space import Config
 from gputune.search.gaussian import Floats
 from gputune.search.protocol import Experience, Features
-from gputune.space import Config
 
 FEWEST_TRIALS = 8  # a ranking of fewer says little
 MOST_ROWS = 1500

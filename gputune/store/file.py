@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from gputune.errors import Error, InputError
-from gputune.files import PathLike, replace_file, user_path
+from gputune.core.errors import Error, InputError
+from gputune.core.files import PathLike, replace_file, user_path
 from gputune.store import hdf5, journal
 from gputune.store.record import Record
 from gputune.store.table import Table

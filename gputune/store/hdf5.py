@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from gputune.errors import InputError
+from gputune.core.errors import InputError
 from gputune.store.record import COLUMNS, TEXT_COLUMNS
 from gputune.store.table import DTYPES, Table, with_room
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from gputune.errors import InputError
-from gputune.files import sync_folder
+from gputune.core.errors import InputError
+from gputune.core.files import sync_folder
 from gputune.store.hdf5 import FORMAT
 from gputune.store.record import Record
 

@@ -7,12 +7,12 @@ import time
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from gputune.files import PathLike
-from gputune.space import Config, config_key
+from gputune.core.files import PathLike
+from gputune.core.space import Config, config_key
+from gputune.core.trial import Failure, Outcome
 from gputune.store.file import RecordFile
 from gputune.store.record import BLOCKED, MAX_MESSAGE, Record, to_json
 from gputune.store.table import Table
-from gputune.trial import Failure, Outcome
 
 MOST_UNSAVED = 8
 SAVE_SECONDS = 0.05  # quick trials share a write to the disk

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gputune.errors import InputError
-from gputune.kernel import Kernel
-from gputune.space import Config, config_from_key
+from gputune.core.errors import InputError
+from gputune.core.kernel import Kernel
+from gputune.core.space import Config, config_from_key
+from gputune.core.target import Target
+from gputune.core.trial import MEASURED
 from gputune.store.record import DROP, RETIME, SERIES_COLUMNS, TRIAL, VENDOR, Record, optional
 from gputune.store.table import Rows, Table
-from gputune.target import Target
-from gputune.trial import MEASURED
 
 
 @dataclass(frozen=True)

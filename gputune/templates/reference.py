@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gputune.workload import BroadcastAdd, Conv2d, Dense, Workload
+from gputune.core.workload import BroadcastAdd, Conv2d, Dense, Workload
 
 Array = NDArray[Any]
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import singledispatch
 
-from gputune.workload import BroadcastAdd, Conv2d, Dense, Workload, filter_shape, image_shape
+from gputune.core.workload import BroadcastAdd, Conv2d, Dense, Workload, filter_shape, image_shape
 
 TILE_PERIOD = 256  # every block tile divides this
 IMAGE_PERIOD = 8  # as do Winograd's tiles, along one side of an image

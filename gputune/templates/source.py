@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gputune.kernel import Buffer, Kernel, Launch
-from gputune.workload import Workload
+from gputune.core.kernel import Buffer, Kernel, Launch
+from gputune.core.workload import Workload
 
-CUDA_FOLDER = Path(__file__).parent / "cuda"
+CUDA_FOLDER = Path(__file__).parent
 FLAT_THREADS = 128  # the block of a launch with one independent piece of work for each thread
 # Offsets are formed past a tensor's edges before they are tested, so 32 bits stop short of 2^31.
 NARROW_INDEX_LIMIT = 2**30

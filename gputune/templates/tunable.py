@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gputune import analytic
-from gputune.analytic import Work
-from gputune.kernel import Kernel, Usage
-from gputune.space import Config, Space
-from gputune.target import Target
+from gputune.core import analytic
+from gputune.core.analytic import Work
+from gputune.core.kernel import Kernel, Usage
+from gputune.core.space import Config, Space
+from gputune.core.target import Target
 from gputune.templates.reference import Array
 
 Tolerance = tuple[float, float]  # relative, absolute

@@ -14,12 +14,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from gputune import analytic
-from gputune.analytic import Work
-from gputune.errors import InputError
-from gputune.kernel import Buffer, Kernel, identifier
-from gputune.space import Config, Space
-from gputune.target import Target
+from gputune.core import analytic
+from gputune.core.analytic import Work
+from gputune.core.errors import InputError
+from gputune.core.kernel import Buffer, Kernel, identifier
+from gputune.core.space import Config, Space
+from gputune.core.target import Target
 from gputune.templates.reference import Array
 from gputune.templates.tunable import Case, Tolerance, Tunable
 

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from gputune.analytic import Work
-from gputune.kernel import Kernel
-from gputune.space import Config
-from gputune.target import Target
-from gputune.workload import Workload
+from gputune.core.analytic import Work
+from gputune.core.kernel import Kernel
+from gputune.core.space import Config
+from gputune.core.target import Target
+from gputune.core.workload import Workload
 
 W = TypeVar("W", bound=Workload)
 Rule = Callable[..., bool]  # its parameters are named after the knobs that it judges

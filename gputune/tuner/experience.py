@@ -5,12 +5,12 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from gputune.core.space import Config, config_from_key
+from gputune.core.workload import OPERATORS, workload_from_dict
 from gputune.search.protocol import Experience
-from gputune.space import Config, config_from_key
 from gputune.store.series import Series
-from gputune.templates.operators import Operator
+from gputune.templates.built_in import BuiltInKernel
 from gputune.tuner.state import TaskState
-from gputune.workload import OPERATORS, workload_from_dict
 
 MOST_TRIALS = 2000  # from one series: its best, and an even spread of the rest
 
@@ -30,7 +30,7 @@ def share_experience(states: Sequence[TaskState], older: Sequence[Series]) -> No
         kind = _kind(op, {knob for config, _ in trials for knob in config})
         experience = Experience(None, trials)
         if op in OPERATORS:
-            operator, target = Operator(workload_from_dict(series.workload)), series.target
+            operator, target = BuiltInKernel(workload_from_dict(series.workload)), series.target
             valid = [trial for trial in trials if operator.problem(trial[0], target) is None]
             experience = Experience(functools.partial(operator.features, target=target), valid)
         for state in states:

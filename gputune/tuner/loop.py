@@ -8,15 +8,14 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-from gputune.result import Event
+from gputune.core.space import Config, config_key
+from gputune.core.trial import Failure, Outcome
 from gputune.runner.base import Runner
-from gputune.runner.cuda import CudaRunner
 from gputune.scheduler.policies import Objective, Scheduler, total
 from gputune.scheduler.progress import GIVE_UP_TRIALS
-from gputune.space import Config, config_key
 from gputune.store.log import RunLog
 from gputune.store.record import DROP, RETIME, TRIAL
-from gputune.trial import Failure, Outcome
+from gputune.tuner.result import Event
 from gputune.tuner.state import TaskState
 
 LEADERS = 3  # timed again, side by side, before a winner is named
@@ -44,7 +43,7 @@ class Round:
     waiting: dict[Future[Outcome], Config] = field(default_factory=dict)
 
 
-class Loop:
+class TuningLoop:
     def __init__(
         self,
         states: Sequence[TaskState],
@@ -82,7 +81,7 @@ class Loop:
         for state in self.states:
             obstacle = self.runner.obstacle(state.tunable) if self.runner and state.tunable else None
             self._review(state, obstacle)
-        if not isinstance(self.runner, CudaRunner):
+        if self.runner is None or not self.runner.measures:
             return self._search()
         kernels = [state for state in self.states if state.tunable]
         self._confirm_winners(self.runner, kernels, warn=True)
@@ -129,7 +128,7 @@ class Loop:
 
     def _has_room(self) -> bool:
         """Kernels compile and run while the search goes on. A FunctionTask's round has finished by now."""
-        if isinstance(self.runner, CudaRunner):
+        if self.runner and self.runner.measures:
             return sum(len(round.waiting) for round in self._rounds) < self.runner.capacity
         return not self.runner or sum(len(round.configs) for round in self._rounds) < self.runner.capacity
 
@@ -169,7 +168,7 @@ class Loop:
     def _collect(self) -> None:
         # Estimates are taken in order, so that a seed fixes the run. Measurements are taken as they come.
         watched = [(round, future) for round in self._rounds for future in round.waiting]
-        watched = watched if isinstance(self.runner, CudaRunner) else watched[:1]
+        watched = watched if self.runner and self.runner.measures else watched[:1]
         self._wait(future for _, future in watched)
         for round, future in watched:
             if not future.done():
@@ -211,7 +210,7 @@ class Loop:
             self.run_log.add(state.base, DROP, None, Outcome(message=reason))
             self.emit("drop", task=state.name, reason=reason)
 
-    def _confirm_winners(self, runner: CudaRunner, states: Sequence[TaskState], warn: bool = False) -> None:
+    def _confirm_winners(self, runner: Runner, states: Sequence[TaskState], warn: bool = False) -> None:
         """Time the leaders again until each winner has held up: its time may be luck, or from an older driver."""
         retimed: dict[TaskState, set[str]] = {state: set() for state in states}
         for turn in range(RETIME_PASSES):
@@ -223,7 +222,7 @@ class Loop:
             for state, configs in unsure.items():
                 retimed[state].update(map(config_key, configs))
 
-    def _retime(self, runner: CudaRunner, configs: dict[TaskState, list[Config]], warn: bool) -> None:
+    def _retime(self, runner: Runner, configs: dict[TaskState, list[Config]], warn: bool) -> None:
         if time.monotonic() >= self._deadline:
             return
         waiting = {runner.retime(state.tunable, configs[state]): state for state in configs if state.tunable}

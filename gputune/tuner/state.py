@@ -8,17 +8,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 
-from gputune.errors import InputError
-from gputune.result import TaskResult
+from gputune.core.errors import InputError
+from gputune.core.space import Config, config_from_key, config_key
+from gputune.core.trial import DEFAULT, MEASURED, Failure, Outcome
 from gputune.runner.base import Runner
 from gputune.scheduler.progress import GIVE_UP_TRIALS, Progress
-from gputune.search.protocol import Experience, SearchTask, Strategy, fingerprint
-from gputune.space import Config, config_from_key, config_key
+from gputune.search.protocol import Experience, SearchTask, Strategy, hashable
 from gputune.store.record import SERIES_COLUMNS, Record, to_json
 from gputune.store.series import Series
-from gputune.task import FunctionTask, Task, tunable_of
 from gputune.templates.tunable import Tunable
-from gputune.trial import DEFAULT, MEASURED, Failure, Outcome
+from gputune.tuner.result import TaskResult
+from gputune.tuner.task import FunctionTask, Task, tunable_of
 
 CHAMPIONS = 2
 ASK_ATTEMPTS = 3  # for a strategy that proposes nothing new
@@ -112,7 +112,7 @@ class TaskState:
             )
             if seconds is not None and (self.function or key in kept):
                 self.contenders[key] = seconds
-            self.search._taken.add(fingerprint(config))
+            self.search._taken.add(hashable(config))
             self._learn(config, seconds)
         self._champions = series.champions(CHAMPIONS)
         # Otherwise every night would start by drawing the first night's samples again.
@@ -127,7 +127,7 @@ class TaskState:
                     # In the space's own spelling: 1.0 and a NumPy integer both stand for 1.
                     knobs = self.search.space.knobs
                     batch.append({knob: knobs[knob][knobs[knob].index(value)] for knob, value in config.items()})
-                    self.search._taken.add(fingerprint(batch[-1]))
+                    self.search._taken.add(hashable(batch[-1]))
                     self.search.pending.append(batch[-1])
 
         accept(self.seeds)

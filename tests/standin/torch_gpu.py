@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gputune.runner.gpu import Gpu
+from gputune.backend.gpu import Gpu
 from gputune.runner.torch_cuda import Precision
 
 _state = threading.local()

@@ -16,10 +16,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from gputune.kernel import Launch
-from gputune.runner import driver
-from gputune.runner.array_kernels import ENTRIES
-from gputune.runner.host.device import HostDevice, HostModule
+from gputune.backend import driver
+from gputune.backend.array_kernels import ENTRIES
+from gputune.backend.host.device import HostDevice, HostModule
+from gputune.core.kernel import Launch
 
 from . import cuda
 from ._memory import Borrowed, mapped, returned

@@ -6,7 +6,7 @@ import threading
 import weakref
 
 import cupy
-from gputune.trial import TrialError
+from gputune.core.trial import TrialError
 
 from ._memory import Freed
 

@@ -1,0 +1,1 @@
+"""Plain values, which know of no GPU, compiler or file format."""

@@ -1,0 +1,160 @@
+"""A rendered kernel: its source, buffers and launches, and whether a GPU can run them."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from gputune.core.errors import InputError, one_of, whole_number
+from gputune.core.target import Target
+
+# CuPy adds -ftz=true to whatever it compiles, so every other path passes it too.
+FLAGS = ("--std=c++17", "-ftz=true")
+ROLES = ("input", "output", "scratch", "packed")
+BUFFER_DTYPES = ("float32", "float16", "float64", "int32")
+REGISTERS_PER_SM = 65536
+MAX_REGISTERS = 255
+
+
+def identifier(what: str, name: Any) -> str:
+    """Names become C symbols and file names, so nothing else may pass."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
+        raise InputError(f"{what} must be a C identifier of at most 200 characters, not {name!r}")
+    return name
+
+
+def _sizes(given: Any) -> Iterable[Any]:
+    """A number stands for one axis."""
+    return given if isinstance(given, Iterable) else (given,)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A C-contiguous array in device memory."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    role: str = "input"
+    alignment: int = 16
+
+    def __post_init__(self) -> None:
+        identifier("a buffer's name", self.name)
+        one_of(f"the dtype of buffer {self.name}", self.dtype, BUFFER_DTYPES)
+        one_of(f"the role of buffer {self.name}", self.role, ROLES)
+        object.__setattr__(
+            self, "shape", tuple(whole_number(f"a size of {self.name}", n, 1) for n in _sizes(self.shape))
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One call of an `extern "C" __global__` function, whose arguments are the named buffers."""
+
+    entry: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    args: tuple[str, ...]
+    shared_bytes: int = 0  # dynamic shared memory
+    once: bool = False  # fills a packed buffer, so it need only run when the weights change
+
+    def __post_init__(self) -> None:
+        identifier("a launch's entry", self.entry)
+        for name in ("grid", "block"):
+            sizes = tuple(whole_number(f"a {name} size", size, 0) for size in _sizes(getattr(self, name)))
+            object.__setattr__(self, name, sizes + (1,) * (3 - len(sizes)))
+        object.__setattr__(self, "args", tuple(self.args))
+        object.__setattr__(self, "shared_bytes", whole_number("shared_bytes", self.shared_bytes, 0))
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+
+DeviceArray = Any  # CuPy's, or NumPy's on the CPU
+Launcher = Callable[[Launch, Sequence[DeviceArray]], object]  # a NumPy scalar among the arrays is passed by value
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Source that includes nothing, and the launches that compute the output, in order."""
+
+    source: str
+    buffers: tuple[Buffer, ...]
+    launches: tuple[Launch, ...]
+    flags: tuple[str, ...] = FLAGS
+
+    def __post_init__(self) -> None:
+        for name in ("buffers", "launches", "flags"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+        names = [buffer.name for buffer in self.buffers]
+        if len(set(names)) < len(names) or [buffer.role for buffer in self.buffers].count("output") != 1:
+            raise InputError(f"a kernel's buffers need distinct names and exactly one output: {names}")
+        if all(launch.once for launch in self.launches):
+            raise InputError("a kernel needs a launch that runs on every call")
+        for launch in self.launches:
+            for arg in launch.args:
+                one_of(f"an argument of {launch.entry}", arg, names)
+
+    @property
+    def output(self) -> Buffer:
+        return next(buffer for buffer in self.buffers if buffer.role == "output")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Kernel":
+        buffers = tuple(Buffer(**buffer) for buffer in values["buffers"])
+        launches = tuple(Launch(**launch) for launch in values["launches"])
+        return cls(values["source"], buffers, launches, values["flags"])
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The compiler's figures for one entry."""
+
+    registers: int
+    spill_bytes: int
+    static_shared_bytes: int
+
+
+def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
+    """How many blocks fit on an SM at once."""
+    warps = math.ceil(threads / 32)
+    # Each quarter of an SM hands out its registers by the warp, 256 at a time.
+    warps_by_registers = 4 * (REGISTERS_PER_SM // 4 // (math.ceil(max(registers, 1) / 8) * 256))
+    reserved = target.shared_per_sm - target.shared_per_block
+    by_shared = target.shared_per_sm // max(math.ceil(shared_bytes / 256) * 256 + reserved, 1)
+    return min(target.blocks_per_sm, target.threads_per_sm // 32 // warps, warps_by_registers // warps, by_shared)
+
+
+def launch_problem(kernel: Kernel, target: Target, usage: Mapping[str, Usage] | None = None) -> str | None:
+    """Why `target` would refuse to launch the kernel, or None. Registers count once `usage` is known."""
+    for launch in kernel.launches:
+        used = usage[launch.entry] if usage else Usage(0, 0, 0)
+        shared = launch.shared_bytes + used.static_shared_bytes
+        limits = [
+            ("grid", launch.grid, (2**31 - 1, 65535, 65535)),
+            ("block", launch.block, (1024, 1024, 64)),
+            ("thread count", (launch.threads,), (1024,)),
+        ]
+        for what, sizes, most in limits:
+            if len(sizes) != len(most) or not all(1 <= n <= limit for n, limit in zip(sizes, most, strict=True)):
+                return f"{launch.entry}: {what} {list(sizes)} is not between 1 and {list(most)}"
+        if shared > target.shared_per_block:
+            return f"{launch.entry}: {shared} bytes of shared memory; {target.name} allows {target.shared_per_block}"
+        if used.registers > MAX_REGISTERS or not resident_blocks(target, launch.threads, used.registers, shared):
+            return f"{launch.entry}: {launch.threads} threads of {used.registers} registers do not fit on an SM"
+    return None

@@ -1,0 +1,52 @@
+"""What trying one config comes to."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from gputune.core.kernel import Kernel
+
+MEASURED = "measured"
+ESTIMATED = "estimated"
+DEFAULT = "default"
+
+
+class Failure(StrEnum):
+    COMPILE = "compile"  # the source did not render or compile
+    LAUNCH = "launch"  # it asks for more than the GPU allows
+    MEMORY = "memory"  # its buffers do not fit the device
+    BUSY = "busy"  # they would, but too little memory was free: no verdict on the config
+    WRONG = "wrong"  # the output differs from the reference
+    UNWRITTEN = "unwritten"  # some or all of the output was never written
+    FAULT = "fault"  # an illegal access, or a crash
+    TIMEOUT = "timeout"
+    EXCEPTION = "exception"  # a FunctionTask's measure raised, or returned no time
+
+
+class TrialError(Exception):
+    """A candidate failed, and the run goes on."""
+
+    def __init__(self, failure: Failure, message: str) -> None:
+        super().__init__(failure, message)
+        self.failure = failure
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.failure}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Either `seconds` or `failure` is set."""
+
+    seconds: float | None = None
+    failure: Failure | None = None
+    message: str = ""
+    spread: float | None = None  # interquartile range of the samples, in seconds
+    repack_seconds: float | None = None  # the launches marked `once`
+    check: str = ""  # how the output was checked; empty if it was not
+    kernel: Kernel | None = None
+    gpu: tuple[str, str, str] | None = None  # the host, UUID and driver of the GPU that timed it
+
+    @classmethod
+    def of(cls, error: TrialError) -> "Outcome":
+        return cls(failure=error.failure, message=error.message)

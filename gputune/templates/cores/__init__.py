@@ -1,0 +1,1 @@
+"""The main loop that every matrix product shares, and the kinds of multiply that it runs on."""

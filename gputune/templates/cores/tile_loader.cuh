@@ -1,0 +1,107 @@
+// Moves an operand's tiles from global to shared memory.
+//
+// An operand is a ROWS x K matrix for each group, however it is stored. It provides:
+//   K_MAJOR                  whether consecutive k, rather than consecutive rows, lie side by side
+//   VEC                      how many such neighbours one access moves
+//   row(group, i)            what can be worked out about a row before the main loop
+//   locate(row, tile, k)     the Element at depth tile * BLOCK_K + k
+#include "cores/common.cuh"
+
+struct Element {
+    index_t offset;
+    bool exists;  // false in a convolution's padding
+};
+
+template <index_t ROWS_, index_t ROW_STRIDE, index_t K_STRIDE, index_t GROUP_STRIDE, bool K_MAJOR_, int VEC_>
+struct Matrix {
+    static constexpr index_t ROWS = ROWS_;
+    static constexpr bool K_MAJOR = K_MAJOR_;
+    static constexpr int VEC = VEC_;
+    using Row = index_t;
+
+    static DEVICE Row row(index_t group, index_t i) { return group * GROUP_STRIDE + i * ROW_STRIDE; }
+    static DEVICE Element locate(Row row, index_t tile, int k) {
+        return {row + k * K_STRIDE + tile * (BLOCK_K * K_STRIDE), true};
+    }
+};
+
+// A line is a run of neighbours in global memory: a row if K_MAJOR, or else one k of every row.
+template <class Operand, class Tile>
+struct TileLoader {
+    static constexpr bool K_MAJOR = Operand::K_MAJOR;
+    static constexpr int VEC = Operand::VEC;
+    static constexpr int LINES = K_MAJOR ? Tile::ROWS : BLOCK_K;
+    static constexpr int LINE_VECS = (K_MAJOR ? BLOCK_K : Tile::ROWS) / VEC;
+    static constexpr int LINE_THREADS = smaller(smaller(LINE_VECS, Tile::MAX_LINE_THREADS), THREADS);
+    static constexpr int PASS_LINES = THREADS / LINE_THREADS;
+    static constexpr int ALONG = LINE_VECS / LINE_THREADS;
+    static constexpr int ACROSS = ceil_div(LINES, PASS_LINES);
+    static constexpr bool RAGGED_K = K % (BLOCK_K * SPLIT_K) != 0;
+    static_assert((K_MAJOR ? K : Operand::ROWS) % VEC == 0, "a vector must not straddle the operand's edge");
+    using Vector = Vec<scalar_t, VEC>;
+
+    const scalar_t* data;
+    typename Operand::Row rows[K_MAJOR ? ACROSS : ALONG];
+    Vector staged[ACROSS][ALONG];
+
+    static DEVICE bool has_work() { return PASS_LINES <= LINES || threadIdx.x < LINES * LINE_THREADS; }
+    static DEVICE int line(int across) {
+        return Tile::spread(threadIdx.x / LINE_THREADS) + Tile::spread(across * PASS_LINES);
+    }
+    static DEVICE int position(int along) { return int(threadIdx.x % LINE_THREADS) * VEC + along * LINE_THREADS * VEC; }
+
+    // The thread's own part is kept apart from the constant one, which then costs no instruction.
+    static DEVICE scalar_t* destination(scalar_t* smem, int across, int along) {
+        scalar_t* own = smem + Tile::line_offset(line(0), position(0));
+        return own + Tile::line_offset(Tile::spread(across * PASS_LINES), along * LINE_THREADS * VEC);
+    }
+
+    DEVICE TileLoader(const scalar_t* data, index_t group, index_t first_row) : data(data) {
+        UNROLL for (int i = 0; i < (K_MAJOR ? ACROSS : ALONG); ++i) {
+            index_t row = first_row + (K_MAJOR ? line(i) % LINES : position(i));
+            // Rows past the edge repeat the last one. Their sums are never written, so the loop needs no test.
+            if (Operand::ROWS % Tile::ROWS) row = smaller(row, Operand::ROWS - (K_MAJOR ? 1 : VEC));
+            rows[i] = Operand::row(group, row);
+        }
+    }
+
+    DEVICE Element locate(index_t tile, int across, int along) const {
+        const int k = K_MAJOR ? position(along) : line(across);
+        const Element element = Operand::locate(rows[K_MAJOR ? across : along], tile, k);
+        return {element.offset, element.exists && has_work() && (!RAGGED_K || tile * BLOCK_K + k < K)};
+    }
+
+    // Global memory to registers.
+    DEVICE void fetch(index_t tile) {
+        UNROLL for (int i = 0; i < ACROSS; ++i)
+            UNROLL for (int j = 0; j < ALONG; ++j) {
+                const Element element = locate(tile, i, j);
+                staged[i][j] = load<Vector>(data + element.offset, element.exists);
+            }
+    }
+
+    // Registers to shared memory.
+    DEVICE void deposit(scalar_t* smem) const {
+        UNROLL for (int i = 0; i < ACROSS; ++i)
+            UNROLL for (int j = 0; j < ALONG; ++j) {
+                scalar_t* to = destination(smem, i, j);
+                if constexpr (Tile::TRANSPOSES) {
+                    UNROLL for (int v = 0; v < VEC; ++v) store(to + v * Tile::ROWS, staged[i][j].get(v), has_work());
+                } else {
+                    store(to, staged[i][j], has_work());
+                }
+            }
+    }
+
+    // Global straight to shared memory.
+    DEVICE void copy(index_t tile, scalar_t* smem) const {
+        static_assert(!Tile::TRANSPOSES || VEC == 1, "an asynchronous copy cannot transpose a vector");
+        if (!has_work()) return;
+        UNROLL for (int i = 0; i < ACROSS; ++i)
+            UNROLL for (int j = 0; j < ALONG; ++j) {
+                const Element element = locate(tile, i, j);
+                copy_async<sizeof(Vector)>(destination(smem, i, j),
+                                           data + (element.exists ? element.offset : 0), element.exists);
+            }
+    }
+};

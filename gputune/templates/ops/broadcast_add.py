@@ -1,0 +1,85 @@
+"""Broadcast-add at any rank."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from gputune.core.analytic import Work
+from gputune.core.kernel import Kernel, Launch
+from gputune.core.space import Config
+from gputune.core.target import Target
+from gputune.core.workload import BroadcastAdd
+from gputune.templates.source import build_kernel, expand
+from gputune.templates.variant import Rule, Variant, ceil_div, vector_widths
+
+
+class Elementwise(Variant[BroadcastAdd]):
+    name = "elementwise"
+
+    @property
+    def text(self) -> str:
+        return expand("ops/broadcast_add.cu")
+
+    @cached_property
+    def axes(self) -> list[tuple[int, tuple[bool, bool]]]:
+        """Sizes, innermost first, with whether x and w have that axis. Neighbours that broadcast alike merge."""
+        pairs = [pair for pair in zip(*self.workload.aligned, strict=True) if max(pair) > 1]
+        runs = itertools.groupby(reversed(pairs), key=lambda pair: (pair[0] > 1, pair[1] > 1))
+        return [(math.prod(map(max, run)), present) for present, run in runs] or [(1, (True, True))]
+
+    def knobs(self) -> Mapping[str, Sequence[Any]]:
+        return {"threads": (64, 128, 256, 512), "vec": vector_widths(self.workload), "items": (1, 2, 4, 8)}
+
+    def pruning(self, target: Target) -> list[Rule]:
+        elements, itemsize = math.prod(self.workload.output), self.workload.itemsize
+        return [
+            lambda vec: vec * itemsize >= 8 or elements < target.sms * 2048,
+            lambda threads, vec, items: items == 1 or threads * vec * items * target.sms <= elements,
+            lambda vec, items: self._loads(vec) * items <= 32,
+        ]
+
+    def default(self) -> Config:
+        return {"threads": 256, "vec": 16 // self.workload.itemsize, "items": 1}
+
+    def render(self, config: Config) -> Kernel:
+        add = self.workload
+        sizes: dict[str, Any] = {"elements": math.prod(add.output), "sizes": tuple(size for size, _ in self.axes)}
+        switches = {}
+        for operand, name in enumerate(("x", "w")):
+            own = [size if present[operand] else 1 for size, present in self.axes]
+            sizes[f"{name}_strides"] = tuple(
+                math.prod(own[:axis]) if present[operand] else 0 for axis, (_, present) in enumerate(self.axes)
+            )
+            switches[f"{name}_whole"] = self._whole(operand)
+        launch = Launch(add.name, (self._blocks(config),), (config["threads"],), tuple(add.shapes))
+        return build_kernel(
+            add, self.text, [launch], sizes=sizes, knobs=config | {"rank": len(self.axes)}, switches=switches
+        )
+
+    def work(self, config: Config, target: Target) -> list[Work]:
+        add, vec, items = self.workload, config["vec"], config["items"]
+        loads = self._loads(vec)
+        streams = 1 + self._whole(0) + self._whole(1)
+        work = Work(
+            blocks=self._blocks(config),
+            threads=config["threads"],
+            registers=16 + 2 * items * vec,
+            memory_bytes=sum(map(math.prod, add.shapes.values())) * add.itemsize,
+            cache_bytes=config["threads"] * items * vec * add.itemsize * streams,
+            instructions=15 + items * (3 * vec + loads * 4 * len(self.axes)),
+            load_store_cycles=items * (loads + 1) * max(1, vec * add.itemsize / 4),
+        )
+        return [work]
+
+    def _whole(self, operand: int) -> bool:
+        return all(present[operand] for _, present in self.axes)
+
+    def _loads(self, vec: int) -> int:
+        """Accesses for one vector of outputs."""
+        return sum(1 if self._whole(operand) or self.axes[0][0] % vec == 0 else vec for operand in (0, 1))
+
+    def _blocks(self, config: Config) -> int:
+        vectors = max(1, math.prod(self.workload.output) // config["vec"])
+        return ceil_div(vectors, config["threads"] * config["items"])

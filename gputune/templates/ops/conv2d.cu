@@ -1,0 +1,67 @@
+// Conv2d as an implicit GEMM: the loader reads each pixel's window straight from the image.
+// N runs along the output's contiguous axis: filters for NHWC, pixels for NCHW.
+#include "cores/epilogue.cuh"
+#include "ops/conv2d_geometry.cuh"
+#include "cores/main_loop.cuh"
+
+// The depth follows the weights: tap by tap for HWIO, channel by channel for OIHW. REPACK turns OIHW into HWIO.
+constexpr bool HWIO = CHANNELS_LAST || REPACK;
+
+template <int VEC_>
+struct Windows {
+    static constexpr index_t ROWS = BATCH * OUT_H * OUT_W;
+    static constexpr bool K_MAJOR = CHANNELS_LAST;
+    static constexpr int VEC = VEC_;
+    using Row = Window;
+
+    static DEVICE Row row(index_t group, index_t pixel) { return Window::at(pixel, group * GROUP_CHANNELS); }
+
+    static DEVICE Element locate(const Window& window, index_t tile, int k) {
+        index_t tap, channel;
+        if constexpr (HWIO && GROUP_CHANNELS % BLOCK_K == 0) {
+            // A tile lies within one tap, so its loads share the division and the padding test.
+            tap = tile;
+            channel = pop_digit<GROUP_CHANNELS / BLOCK_K>(tap) * BLOCK_K + k;
+        } else if constexpr (HWIO) {
+            tap = tile * BLOCK_K + k;
+            channel = pop_digit<GROUP_CHANNELS>(tap);
+        } else {
+            channel = tile * BLOCK_K + k;
+            tap = pop_digit<TAPS>(channel);
+        }
+        if (TAPS == 1) tap = 0;
+        const index_t s = pop_digit<WINDOW_W>(tap), r = tap;
+        return {window.tap_offset(channel, r, s), window.has_tap(r, s)};
+    }
+};
+
+template <int VEC>
+using Weights = Matrix<GROUP_FILTERS, HWIO ? 1 : K, HWIO ? FILTERS : 1, GROUP_FILTERS * (HWIO ? 1 : K), !HWIO, VEC>;
+
+#if CHANNELS_LAST
+using OperandA = Windows<A_VEC>;
+using OperandB = Weights<B_VEC>;
+#else
+using OperandA = Weights<A_VEC>;
+using OperandB = Windows<B_VEC>;
+#endif
+
+DEVICE void finish(const Epilogue& epilogue, index_t group, index_t m, index_t n, const float* sums) {
+    const index_t filter = group * GROUP_FILTERS + (CHANNELS_LAST ? n : m);
+    index_t image = CHANNELS_LAST ? 0 : n;
+    const index_t pixel = CHANNELS_LAST ? m : pop_digit<OUT_H * OUT_W>(image);
+    epilogue.write<WRITE_VEC, CHANNELS_LAST>(output_offset(image, filter, pixel), filter, sums);
+}
+
+#include "cores/gemm_entries.cuh"
+
+#if REPACK
+extern "C" __global__ void __launch_bounds__(FLAT_THREADS)
+ENTRY(_repack)(const scalar_t* __restrict__ w, scalar_t* __restrict__ packed) {
+    const index_t index = global_thread_idx<FLAT_THREADS>();
+    if (index >= K * FILTERS) return;
+    index_t tap = index;
+    const index_t filter = pop_digit<FILTERS>(tap), channel = pop_digit<GROUP_CHANNELS>(tap);
+    store(packed + index, load<Vec<scalar_t, 1>>(w + weight_offset(filter, channel, tap)));
+}
+#endif

@@ -1,0 +1,88 @@
+"""Dense with at most 16 rows, which is bound by reading the weight."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gputune.core.analytic import Work
+from gputune.core.kernel import Kernel, Launch
+from gputune.core.space import Config
+from gputune.core.target import Target
+from gputune.core.workload import Dense
+from gputune.templates.source import build_kernel, expand
+from gputune.templates.variant import Rule, Variant, ceil_div, widest
+
+
+class Gemv(Variant[Dense]):
+    name = "gemv"
+
+    def applies(self) -> bool:
+        return self.workload.rows <= 16
+
+    @property
+    def text(self) -> str:
+        return expand("ops/dense_gemv.cu")
+
+    @property
+    def vec(self) -> int:
+        return widest(self.workload.depth, 16 // self.workload.itemsize)
+
+    def knobs(self) -> Mapping[str, Sequence[Any]]:
+        return {
+            "threads": (64, 128, 256),
+            "team": (8, 16, 32, 64, 128, 256),
+            "features": (1, 2, 4, 8),
+            "depth": (1, 2, 4, 8),
+        }
+
+    def rules(self, target: Target) -> list[Rule]:
+        return [lambda threads, team: team <= threads]
+
+    def pruning(self, target: Target) -> list[Rule]:
+        vectors = self.workload.depth // self.vec
+        return [
+            lambda team, depth: (team, depth) == (8, 1) or team * depth < 2 * vectors,
+            lambda features, depth: features * depth <= 16 and features * self.workload.rows <= 64,
+            lambda features: features <= self.workload.features,
+        ]
+
+    def default(self) -> Config | None:
+        if self.workload.rows > 4 or self.workload.dtype != "float32":
+            return None
+        return {"threads": 128, "team": 32, "features": 1, "depth": 4}
+
+    def render(self, config: Config) -> Kernel:
+        dense = self.workload
+        launch = Launch(
+            dense.name, (self._blocks(config),), (config["threads"],), tuple(dense.shapes), self._shared_bytes(config)
+        )
+        sizes = {"m": dense.rows, "n": dense.features, "k": dense.depth}
+        return build_kernel(dense, self.text, [launch], sizes=sizes, knobs=config | {"vec": self.vec})
+
+    def work(self, config: Config, target: Target) -> list[Work]:
+        dense, features, team = self.workload, config["features"], config["team"]
+        rounds = ceil_div(dense.depth, team * self.vec * config["depth"])
+        loads = rounds * config["depth"] * (features + dense.rows)
+        sums = features * dense.rows
+        shuffles = sums * (min(team, 32).bit_length() - 1)
+        conversions = loads * self.vec if dense.dtype == "float16" else 0
+        row_bytes = dense.depth * dense.itemsize
+        work = Work(
+            blocks=self._blocks(config),
+            threads=config["threads"],
+            registers=24 + sums + 4 * config["depth"] * (features + 1),
+            shared_bytes=self._shared_bytes(config),
+            memory_bytes=(dense.features + dense.rows) * row_bytes,
+            cache_bytes=(config["threads"] // team * features + dense.rows) * row_bytes,
+            fmas=rounds * config["depth"] * self.vec * sums,
+            instructions=40 + 2 * loads + conversions + 2 * shuffles,
+            load_store_cycles=loads * self.vec * dense.itemsize / 4 + shuffles,
+            trips=rounds + 1,
+            barriers=1,
+        )
+        return [work]
+
+    def _blocks(self, config: Config) -> int:
+        return ceil_div(self.workload.features, config["threads"] // config["team"] * config["features"])
+
+    def _shared_bytes(self, config: Config) -> int:
+        return int(config["threads"] // min(config["team"], 32) * config["features"] * self.workload.rows * 4)

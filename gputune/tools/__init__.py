@@ -1,0 +1,1 @@
+"""The tools on top: bench, inspect and the report."""

@@ -1,0 +1,64 @@
+"""What can be learned about a kernel without a GPU."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from gputune.backend import nvrtc, sass
+from gputune.backend.host.device import HostDevice, HostModule, Traffic
+from gputune.core.errors import Error
+from gputune.core.kernel import Kernel, Launch, resident_blocks
+from gputune.core.target import Target
+from gputune.core.trial import TrialError
+
+
+def inspect_kernel(kernel: Kernel, target: Target) -> list[dict[str, Any]]:
+    """For each launch: resources, occupancy, memory access patterns and its main loop's instructions."""
+    try:
+        binary = nvrtc.build(kernel, target)
+    except TrialError as error:
+        raise Error(f"the kernel does not build for {target.name}: {error}") from error
+    listing, no_listing = _attempt(sass.disassemble, binary.file(kernel))
+    module, no_module = _attempt(
+        HostModule, kernel.source, [launch.entry for launch in kernel.launches], kernel.flags, True
+    )
+    figures = []
+    for launch in kernel.launches:
+        usage = binary.usage[launch.entry]
+        shared = launch.shared_bytes + usage.static_shared_bytes
+        blocks = resident_blocks(target, launch.threads, usage.registers, shared)
+        warps = blocks * math.ceil(launch.threads / 32)
+        traffic, no_traffic = _attempt(_traffic, module, kernel, launch) if module else (None, no_module)
+        loop = sass.main_loop(listing, launch.entry) if listing else None
+        figures.append(
+            asdict(launch)
+            | {
+                "registers": usage.registers,
+                "spill_bytes": usage.spill_bytes,
+                "shared_bytes": shared,
+                "resident_blocks": blocks,
+                "resident_warps": warps,
+                "occupancy": warps * 32 / target.threads_per_sm,
+                "waves": math.prod(launch.grid) / (blocks * target.sms),
+                "traffic": traffic,
+                "main_loop": loop and asdict(loop) | {"length": loop.length},
+                "notes": [note for note in (no_listing, no_traffic) if note],
+            }
+        )
+    return figures
+
+
+def _traffic(module: HostModule, kernel: Kernel, launch: Launch) -> dict[str, int]:
+    """Of one block from the middle of the grid. Addresses do not depend on the data, so the buffers stay unfilled."""
+    arrays = {buffer.name: HostDevice().empty(buffer.shape, buffer.dtype) for buffer in kernel.buffers}
+    middle = math.prod(launch.grid) // 2
+    counts = module.launch(launch, [arrays[name] for name in launch.args], blocks=range(middle, middle + 1))
+    return {field[0]: getattr(counts, field[0]) for field in Traffic._fields_}
+
+
+def _attempt(function: Any, *args: Any) -> tuple[Any, str]:
+    """The result, or why there is none: a missing tool leaves the other figures standing."""
+    try:
+        return function(*args), ""
+    except (Error, TrialError, MemoryError) as error:
+        return None, str(error)

@@ -1,0 +1,94 @@
+"""Tasks: what to tune, and how often the network runs it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gputune.core.errors import InputError, whole_number
+from gputune.core.space import Config, Space
+from gputune.core.workload import Workload
+from gputune.templates.built_in import BuiltInKernel
+from gputune.templates.tunable import Tunable
+from gputune.templates.user import Template, UserKernel
+
+MAX_COUNT = 10**12
+
+
+def _text(what: str, value: object) -> None:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{what} must be text that is not empty, not {value!r}")
+
+
+def _count(value: object) -> int:
+    count = whole_number("count", value, 1)
+    if count > MAX_COUNT:
+        raise InputError(f"count must be at most 10^12, not {count}")
+    return count
+
+
+@dataclass(frozen=True)
+class Task:
+    """A workload, or a template of your own. `layers` names every layer that it stands for."""
+
+    workload: Workload | Template
+    count: int = 1
+    name: str = ""
+    layers: tuple[str, ...] = field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.workload, Workload | Template):
+            raise InputError(f"a task needs a workload or a Template, not {self.workload!r}")
+        object.__setattr__(self, "count", _count(self.count))
+        object.__setattr__(self, "name", self.name or tunable_of(self.workload).name)
+        object.__setattr__(self, "layers", tuple(self.layers) or (self.name,))
+        for name in (self.name, *self.layers):
+            _text("a task's name", name)
+
+
+@dataclass(frozen=True)
+class FunctionTask:
+    """Any function of a config that returns seconds. An exception is a failed trial."""
+
+    name: str
+    space: Space
+    measure: Callable[[Config], float]
+    count: int = 1
+    device: str = "local"
+
+    def __post_init__(self) -> None:
+        _text("a task's name", self.name)
+        _text("device", self.device)
+        object.__setattr__(self, "count", _count(self.count))
+        if not isinstance(self.space, Space) or not callable(self.measure):
+            raise InputError(f"task {self.name!r} needs a Space and a function that measures a config")
+
+
+class TaskList(list[Task]):
+    """A network's tasks. `untuned` says what else it computes."""
+
+    def __init__(self, tasks: Iterable[Task] = (), untuned: Iterable[str] = ()) -> None:
+        """Tasks with equal workloads are merged, and their counts added."""
+        merged: dict[Workload | Template, list[Task]] = {}
+        for task in tasks:
+            merged.setdefault(task.workload, []).append(task)
+        super().__init__(
+            replace(
+                equal[0],
+                count=sum(task.count for task in equal),
+                layers=tuple(dict.fromkeys(layer for task in equal for layer in task.layers)),
+            )
+            for equal in merged.values()
+        )
+        self.untuned = list(untuned)
+
+
+def tunable_of(workload: Workload | Template) -> Tunable:
+    return BuiltInKernel(workload) if isinstance(workload, Workload) else UserKernel(workload)
+
+
+def task_list(tasks: object) -> list[Task | FunctionTask]:
+    """Bare workloads become tasks, and one task a list."""
+    if isinstance(tasks, str | bytes):
+        raise InputError(f"tasks must be a list of tasks, not {tasks!r}; load_tasks({tasks!r}) makes one")
+    given: list[Any] = list(tasks) if isinstance(tasks, Iterable) else [tasks]
+    return [task if isinstance(task, Task | FunctionTask) else Task(task) for task in given]

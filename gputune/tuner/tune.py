@@ -1,0 +1,172 @@
+"""`tune`: checks its arguments, assembles a run and closes it."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from gputune.core.errors import InputError, one_of, positive_number, whole_number
+from gputune.core.files import PathLike
+from gputune.core.trial import ESTIMATED
+from gputune.core.workload import Workload
+from gputune.runner.base import Runner
+from gputune.runner.choose import start_runner
+from gputune.runner.options import RunnerOptions
+from gputune.scheduler.policies import Gradient, Objective, RoundRobin
+from gputune.search.evolutionary import Evolutionary
+from gputune.search.protocol import Strategy
+from gputune.search.replay import ReplayFunc, ReplayTrace
+from gputune.search.shortlist import Shortlist
+from gputune.store.file import path_list, read_records
+from gputune.store.log import RunLog
+from gputune.store.series import Series, all_series
+from gputune.tuner.experience import share_experience
+from gputune.tuner.loop import Limits, TuningLoop
+from gputune.tuner.result import Event, TuneResult
+from gputune.tuner.state import TaskState
+from gputune.tuner.task import FunctionTask, Task, task_list
+
+STRATEGIES: dict[str, Callable[[], Strategy]] = {
+    "evolutionary": Evolutionary,
+    "replay-func": ReplayFunc,
+    "replay-trace": ReplayTrace,
+}
+SCHEDULERS = ("gradient", "round-robin")
+MEASURED_TRIALS = 128  # for each task, when neither trials nor a time limit is given
+ESTIMATED_TRIALS = 8
+
+log = logging.getLogger("gputune")
+
+
+def tune(
+    tasks: Iterable[Task | FunctionTask | Workload] | Task | FunctionTask | Workload,
+    records: PathLike | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    strategy: str | Strategy = "evolutionary",
+    scheduler: str = "gradient",
+    runner: str = "auto",
+    target: str | None = None,
+    warm_start: Iterable[PathLike] | None = (),
+    *,
+    time_limit: float | None = None,
+    batch_size: int = 8,
+    objective: Objective | None = None,
+    early_stopping: int | None = None,
+    task_early_stopping: int | None = None,
+    callback: Callable[[Event], object] | None = None,
+    devices: Iterable[int] | None = None,
+    cache: str = "cold",
+    timeout: float = 10.0,
+    cluster: Any = None,
+    priority: int = 0,
+) -> TuneResult:
+    """Search for each task's fastest config. docs/tuning.md describes the arguments.
+
+    `trials` is the total for these tasks, including what `records` already holds, so the same call resumes.
+    """
+    deadline = time.monotonic() + (math.inf if time_limit is None else positive_number("time_limit", time_limit))
+    given = task_list(tasks)
+    groups = _group(given)
+    trials = None if trials is None else whole_number("trials", trials, 0)
+    seed, batch_size = whole_number("seed", seed, 0), whole_number("batch_size", batch_size, 1)
+    for name, patience in (("early_stopping", early_stopping), ("task_early_stopping", task_early_stopping)):
+        if patience is not None:
+            whole_number(name, patience, 1)
+    for name, function in (("objective", objective), ("callback", callback)):
+        if function is not None and not callable(function):
+            raise InputError(f"{name} must be a function, not {function!r}")
+    if objective and len({group[0].name for group in groups}) < len(groups):
+        raise InputError("objective gets the tasks' times by name, so their names must differ")
+    if isinstance(strategy, type) or not isinstance(strategy, Strategy):
+        one_of("strategy, unless it is an object with ask and tell,", strategy, STRATEGIES)
+    chooser = (
+        Gradient(batch_size, objective) if one_of("scheduler", scheduler, SCHEDULERS) == "gradient" else RoundRobin()
+    )
+    options = RunnerOptions(runner, target, devices, cache, timeout, cluster, priority)
+    older = [series for path in path_list("warm_start", warm_start or ()) for series in all_series(read_records(path))]
+
+    with ExitStack() as cleanup:
+        kernel_runner = None
+        if any(isinstance(task, Task) for task in given):
+            kernel_runner = start_runner(options)
+            cleanup.callback(kernel_runner.close)
+        run_log = RunLog(records)
+        states = _states(groups, kernel_runner, strategy, seed, all_series(run_log.earlier), older)
+        if trials is None and time_limit is None:
+            trials = sum(ESTIMATED_TRIALS if state.base.evidence == ESTIMATED else MEASURED_TRIALS for state in states)
+        limits = Limits(trials, deadline, batch_size, early_stopping, task_early_stopping)
+        loop = TuningLoop(states, kernel_runner, chooser, objective, run_log, limits, callback)
+        state_of = {id(task): state for group, state in zip(groups, states, strict=True) for task in group}
+
+        def finish(reason: str) -> TuneResult:
+            results = [state_of[id(task)].result(task) for task in given]
+            result = TuneResult(tasks=results, new_trials=loop.trials - loop.earlier_trials, stop_reason=reason)
+            _advise(result, loop.trials)
+            loop.emit("finish", reason=reason, result=result)
+            return result
+
+        try:
+            try:
+                reason = loop.run()
+            finally:
+                run_log.close()
+        except KeyboardInterrupt:
+            finish("interrupted")
+            raise
+    return finish(reason)
+
+
+def _group(tasks: Sequence[Task | FunctionTask]) -> list[list[Task | FunctionTask]]:
+    """Tasks with one workload share their trials."""
+    if not tasks:
+        raise InputError("there are no tasks to tune")
+    groups: dict[Hashable, list[Task | FunctionTask]] = {}
+    for task in tasks:
+        key = (task.name, task.device) if isinstance(task, FunctionTask) else task.workload.name
+        group = groups.setdefault(key, [])
+        if group and (isinstance(task, FunctionTask) or task.workload != group[0].workload):  # type: ignore[union-attr]
+            raise InputError(f"two different tasks are both known as {key!r}, and their records would mix")
+        group.append(task)
+    return list(groups.values())
+
+
+def _states(
+    groups: Sequence[Sequence[Task | FunctionTask]],
+    runner: Runner | None,
+    strategy: str | Strategy,
+    seed: int,
+    recorded: Sequence[Series],
+    older: Sequence[Series],
+) -> list[TaskState]:
+    searcher = STRATEGIES[strategy]() if isinstance(strategy, str) else strategy
+    offline = runner is not None and not runner.measures
+    kernel_searcher = Shortlist() if offline and strategy == "evolutionary" else searcher
+    states = [
+        TaskState(group, runner, kernel_searcher if isinstance(group[0], Task) else searcher, seed) for group in groups
+    ]
+    unclaimed = {series.key: series for series in recorded}
+    for state in states:
+        if series := unclaimed.pop(state.key, None):
+            state.resume(series)
+    share_experience(states, [*unclaimed.values(), *older])
+    return states
+
+
+def _advise(result: TuneResult, trials: int) -> None:
+    untried = [task.name for task in result.tasks if not task.trials and not task.dropped]
+    if not result.new_trials and result.stop_reason == "budget" and trials:
+        log.warning(
+            "Nothing to do: the records already hold %d trials for these tasks. To go on, raise trials "
+            "(--trials), or give time_limit (--time) alone.",
+            trials,
+        )
+    if untried:
+        log.warning(
+            "%d of %d tasks are untried (%s). To go on, run again with more trials (--trials) or time (--time).",
+            len(untried),
+            len(result.tasks),
+            ", ".join(untried[:3]) + (", ..." if len(untried) > 3 else ""),
+        )
