@@ -96,10 +96,10 @@ def judge_scale(folder: Path) -> None:
         for dtype in sorted({row["dtype"] for row in rows}):
             ratios, below = [], 0
             for row in (row for row in rows if row["dtype"] == dtype):
-                operator = BuiltInKernel(deepbench_workload(row))
-                best = min(operator.estimate(config, v100) for config in operator.space(v100).configs() or ())
+                operator = BuiltInKernel(deepbench_workload(row), v100)
+                best = min(operator.estimate(config) for config in operator.space().configs() or ())
                 ratios.append(best / (float(row["time_ms"]) / 1e3))
-                below += best < operator.roofline(v100)
+                below += best < operator.roofline()
             low, median, high = statistics.quantiles(ratios, n=4)
             print(
                 f"{path.stem} {dtype}: estimate / published time {median:.2f} (quartiles {low:.2f} to {high:.2f}) "

@@ -13,6 +13,7 @@ import numpy as np
 import gputune as gt
 from gputune.backend import nvrtc
 from gputune.backend.gpu import Gpu, has_nvidia_device
+from gputune.core.target import TARGETS
 from gputune.deploy.arrays import ArrayLibraries
 from gputune.deploy.call import BoundKernel, Program
 from gputune.templates.built_in import BuiltInKernel
@@ -45,7 +46,8 @@ def microseconds(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    kernel = BuiltInKernel(WORKLOAD).render(BuiltInKernel(WORKLOAD).default())
+    operator = BuiltInKernel(WORKLOAD, TARGETS["v100"])
+    kernel = operator.render(operator.default())
     [launch] = kernel.launches
     if on_gpu := has_nvidia_device():
         gpu = Gpu()

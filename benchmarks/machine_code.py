@@ -25,7 +25,7 @@ def main_loops() -> None:
     for label, (workload, opcode) in WORKLOADS.items():
         config = gt.tune(workload, runner="offline", target="v100").tasks[0].config
         assert config is not None
-        launches = inspect_kernel(BuiltInKernel(workload).render(config), TARGETS["v100"])
+        launches = inspect_kernel(BuiltInKernel(workload, TARGETS["v100"]).render(config), TARGETS["v100"])
         main = next(launch for launch in launches if launch["entry"] == workload.name)
         if (loop := main["main_loop"]) is None:
             raise SystemExit("; ".join(main["notes"]))
@@ -46,11 +46,9 @@ def build_sample(seed: int) -> tuple[bool, bool, int]:
     options: dict[str, Any] = {"batch": rng.choice((1, 32)), "dtype": rng.choice(("float32", "float16"))}
     network = rng.choice(("resnet50", "mobilenet_v2", "bert_base"))
     options |= {} if network == "bert_base" else {"layout": rng.choice(("NCHW", "NHWC"))}
-    operator, target = (
-        BuiltInKernel(rng.choice(gt.load_tasks(network, **options)).workload),
-        rng.choice(list(TARGETS.values())),
-    )
-    configs = operator.space(target).configs() or []
+    workload, target = rng.choice(gt.load_tasks(network, **options)).workload, rng.choice(list(TARGETS.values()))
+    operator = BuiltInKernel(workload, target)
+    configs = operator.space().configs() or []
     try:
         usage = nvrtc.build(operator.render(rng.choice(configs)), target).usage
     except TrialError as error:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import gputune as gt
 from gputune.core.space import config_key
+from gputune.core.target import TARGETS
 from gputune.store import hdf5
 from gputune.store.file import RecordFile
 from gputune.store.record import Record, to_json
@@ -32,7 +33,10 @@ print(f"{time.perf_counter() - start:.2f} s and {peak:.0f} MiB to import, open a
 
 def made_up(count: int) -> list[Record]:
     rng, knobs = random.Random(count), loop_knobs("simt")
-    operators = [BuiltInKernel(task.workload) for task in (*gt.load_tasks("resnet50"), *gt.load_tasks("mobilenet_v2"))]
+    operators = [
+        BuiltInKernel(task.workload, TARGETS["v100"])
+        for task in (*gt.load_tasks("resnet50"), *gt.load_tasks("mobilenet_v2"))
+    ]
     tasks = [
         (to_json(op.identity), json.dumps([op.name]), to_json(op.render(op.default()).to_dict())) for op in operators
     ]

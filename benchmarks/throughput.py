@@ -24,7 +24,7 @@ def sleeping_build(kernel: Any, target: Any) -> Binary:
 
 def sleeping_measure(tunable: Any, candidates: Any, policy: Any, samples: int, best: Any) -> list[Outcome]:
     time.sleep(MEASURE_SECONDS)
-    return [Outcome(tunable.estimate(one.config, TARGETS["v100"]), kernel=one.kernel) for one in candidates]
+    return [Outcome(tunable.estimate(one.config), kernel=one.kernel) for one in candidates]
 
 
 def started_pool(size: int) -> LocalPool:

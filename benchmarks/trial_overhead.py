@@ -27,12 +27,12 @@ def main(folder: Path) -> None:
     jobs.claim_gpu(0)
     gpu, packed = jobs.claimed().gpu, {}
     for task in gt.load_tasks("resnet50", batch=32):
-        operator = BuiltInKernel(task.workload)
+        operator = BuiltInKernel(task.workload, gpu.info.target)
         kernel = operator.render(operator.default())
         candidate = jobs.Candidate(operator.default(), kernel, nvrtc.build(kernel, gpu.info.target))
         assert operator.fingerprint  # as the tuner has it, before it sends the task
         job = pack(jobs.measure, operator, [candidate], jobs.Policy(10), timing.SAMPLES, None)
-        packed[task.name] = job, operator.estimate(operator.default(), gpu.info.target)
+        packed[task.name] = job, operator.estimate(operator.default())
 
     def trial(job: bytes, estimate: float) -> tuple[float, int]:
         configure(skip_launches=True, launch_seconds=estimate)  # so that graphs get their real number of calls

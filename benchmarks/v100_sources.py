@@ -10,12 +10,12 @@ from gputune.backend import nvrtc
 from gputune.backend.gpu import Gpu, count_gpus
 from gputune.core.target import TARGETS
 from gputune.core.trial import TrialError
-from gputune.core.workload import OPERATORS, workload_from_dict
 from gputune.deploy.entry import Entry
 from gputune.runner.check import check_kernel
 from gputune.store.file import read_records
 from gputune.store.series import all_series, best_series
 from gputune.templates.built_in import BuiltInKernel
+from gputune.templates.ops import OPERATORS, workload_from_dict
 
 
 def winners(tasks: list[gt.Task]) -> list[tuple[BuiltInKernel, dict[str, Any], gt.Kernel]]:
@@ -25,9 +25,9 @@ def winners(tasks: list[gt.Task]) -> list[tuple[BuiltInKernel, dict[str, Any], g
         for series in best_series(all_series(read_records(path))):
             if series.latest.target == "v100" and series.winner and series.workload["op"] in OPERATORS:
                 entry = Entry.of_series(series)
-                found.append((BuiltInKernel(workload_from_dict(entry.workload)), entry.config, entry.kernel))
-    for operator in (BuiltInKernel(task.workload) for task in tasks):
-        config = min(operator.space(v100).configs() or (), key=lambda config: operator.estimate(config, v100))
+                found.append((BuiltInKernel(workload_from_dict(entry.workload), v100), entry.config, entry.kernel))
+    for operator in (BuiltInKernel(task.workload, v100) for task in tasks):
+        config = min(operator.space().configs() or (), key=operator.estimate)
         found.append((operator, config, operator.render(config)))
     return found
 

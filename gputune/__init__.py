@@ -14,9 +14,6 @@ if TYPE_CHECKING:
     from gputune.core.kernel import Kernel as Kernel
     from gputune.core.kernel import Launch as Launch
     from gputune.core.space import Space as Space
-    from gputune.core.workload import BroadcastAdd as BroadcastAdd
-    from gputune.core.workload import Conv2d as Conv2d
-    from gputune.core.workload import Dense as Dense
     from gputune.deploy.exporting import export as export
     from gputune.deploy.library import UntunedWarning as UntunedWarning
     from gputune.deploy.library import load as load
@@ -28,6 +25,9 @@ if TYPE_CHECKING:
     from gputune.search.replay import ReplayFunc as ReplayFunc
     from gputune.search.replay import ReplayTrace as ReplayTrace
     from gputune.store.file import merge as merge
+    from gputune.templates.ops.broadcast_add import BroadcastAdd as BroadcastAdd
+    from gputune.templates.ops.conv2d import Conv2d as Conv2d
+    from gputune.templates.ops.dense import Dense as Dense
     from gputune.templates.user import Template as Template
     from gputune.tuner.task import FunctionTask as FunctionTask
     from gputune.tuner.task import Task as Task
@@ -49,7 +49,9 @@ _EXPORTS = {
     "tuner.task": ("FunctionTask", "Task"),
     "templates.user": ("Template",),
     "tuner.tune": ("tune",),
-    "core.workload": ("BroadcastAdd", "Conv2d", "Dense"),
+    "templates.ops.broadcast_add": ("BroadcastAdd",),
+    "templates.ops.conv2d": ("Conv2d",),
+    "templates.ops.dense": ("Dense",),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

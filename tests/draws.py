@@ -1,7 +1,8 @@
 """Seeded draws of awkward workloads, and of any valid config for them."""
 
 import gputune as gt
-from gputune.core.workload import ACTIVATIONS, filter_shape, image_shape
+from gputune.core.activation import ACTIVATIONS
+from gputune.core.shapes import filter_shape, image_shape
 from gputune.templates.built_in import BuiltInKernel
 
 SIZES = (1, 2, 3, 4, 7, 8, 13, 16, 24, 31, 32, 40, 64, 67, 72, 130)
@@ -56,12 +57,13 @@ def draw_workload(rng, op, variant):
 
 def draw_case(rng, op, variant, target):
     """Half of the configs come from the pruned space, and half from all that the rules allow."""
-    operator = BuiltInKernel(draw_workload(rng, op, variant))
-    chosen = operator.variants[variant]
-    if rng.random() < 0.5 and (pruned := chosen.configs(target)):
+    operator = BuiltInKernel(draw_workload(rng, op, variant), target)
+    if (chosen := operator.variants.get(variant)) is None:
+        return operator, None
+    if rng.random() < 0.5 and (pruned := chosen.configs()):
         return operator, rng.choice(pruned)
     for _ in range(100_000):
         config = {"variant": variant} | {knob: rng.choice(values) for knob, values in chosen.knobs().items()}
-        if operator.problem(config, target) is None:
+        if operator.problem(config) is None:
             return operator, config
     return operator, None

@@ -12,8 +12,8 @@ import numpy as np
 import gputune as gt
 from gputune.backend import gpu, nvrtc
 from gputune.core.target import TARGETS
-from gputune.core.workload import workload_from_dict
 from gputune.templates.built_in import BuiltInKernel
+from gputune.templates.ops import workload_from_dict
 
 ROOT = Path(__file__).parents[1]
 GRID = {"a": list(range(1, 21)), "b": list(range(1, 21))}
@@ -77,17 +77,20 @@ def column(path, name):
 
 def random_inputs(workload, seed=0):
     rng = np.random.default_rng(seed)
-    scales = {"w": workload.depth**-0.5}
-    shapes = {name: shape for name, shape in workload.shapes.items() if name != "y"}
+    scales = {"w": getattr(workload, "depth", 1) ** -0.5}
     return {
         name: np.asarray(rng.standard_normal(shape) * scales.get(name, 1), workload.dtype)
-        for name, shape in shapes.items()
+        for name, shape in workload.input_shapes.items()
     }
+
+
+def built_in(workload, target="v100"):
+    return BuiltInKernel(workload, TARGETS.get(target, target))
 
 
 def compiled(workload, config, target):
     """The name, kernel, compiler and cubin for a workload's dict."""
-    operator = BuiltInKernel(workload_from_dict(workload))
+    operator = built_in(workload_from_dict(workload), target)
     kernel = operator.render(config or operator.default())
     return operator.name, kernel, nvrtc.compiler_name(), nvrtc.build(kernel, TARGETS[target]).cubin
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import built_in
 
 import gputune as gt
 from gputune.backend.host.device import HostDevice, HostModule
 from gputune.core.trial import TrialError
 from gputune.runner.check import check_kernel
-from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.source import expand
 
 SIMT = (gt.Dense((70, 76), (44, 76), bias=True, activation="relu6"), {})
@@ -63,7 +63,7 @@ FAULTS = {
 
 
 def run(workload, changes, old="", new=""):
-    operator = BuiltInKernel(workload)
+    operator = built_in(workload, "a100")
     config = operator.default() | changes
     kernel = operator.render(config)
     assert old in kernel.source
@@ -86,7 +86,7 @@ def launch(body, *arrays, threads=32, shared_bytes=0, trace=False, prelude=None)
     parameters = ", ".join(
         f"{ {'float32': 'float', 'uint16': 'unsigned short'}[a.dtype.name] }* p{i}" for i, a in enumerate(arrays)
     )
-    prelude = expand("cores/hardware.cuh") if prelude is None else prelude
+    prelude = expand("cores/hardware_mma.cuh") if prelude is None else prelude
     text = f'{prelude}\nextern "C" __global__ void probe({parameters}) {{ const int t = threadIdx.x;\n{body} }}'
     return HostModule(text, ["probe"], trace=trace).launch(
         gt.Launch("probe", (1,), (threads,), (), shared_bytes), arrays

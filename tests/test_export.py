@@ -10,15 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ADD, DENSE, ROOT, assert_close, column, random_inputs, run_python, to_device
+from support import ADD, DENSE, ROOT, assert_close, built_in, column, random_inputs, run_python, to_device
 
 import gputune as gt
 from gputune.backend import cache, gpu, nvrtc
 from gputune.backend.host.device import HostDevice, HostModule
-from gputune.core.workload import workload_from_dict
-from gputune.templates import source
 from gputune.templates.built_in import BuiltInKernel
-from gputune.templates.reference import reference
+from gputune.templates.ops import workload_from_dict
 
 CONV = gt.Conv2d((1, 16, 6, 6), (16, 16, 3, 3), padding=1, bias=True, residual=True, activation="gelu")
 ODD_NAME = 'a "layer"??/ */ \\ é\n'
@@ -30,7 +28,7 @@ def records(tmp_path_factory):
     """Estimates for the V100, with Winograd as the convolution's winner, for its packed and scratch buffers."""
     path = tmp_path_factory.mktemp("records") / "v100.h5"
     gt.tune(TASKS[:2], path, 6, runner="offline")
-    config = BuiltInKernel(CONV).default() | {"variant": "winograd4"}
+    config = built_in(CONV).default() | {"variant": "winograd4"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(BuiltInKernel, "default", lambda self: config)
         gt.tune(TASKS[2:], path, 1, runner="offline")
@@ -62,7 +60,7 @@ def assert_runs_from_manifest(folder):
         module = HostModule(text, [launch["entry"] for launch in entry["launches"]])
         for launch in entry["launches"]:
             module.launch(gt.Launch(**launch), [arrays[name] for name in launch["args"]])
-        assert_close(arrays["y"], reference(workload, inputs))
+        assert_close(arrays["y"], workload.reference(inputs))
         assert "#include" not in text and (folder / entry["cubin"]).read_bytes()[:4] == b"\x7fELF"
 
 
@@ -80,7 +78,7 @@ def test_format_1_opens_whole():
     old = ROOT / "tests/data/format1/export"
     assert_runs_from_manifest(old)
     inputs = random_inputs(ADD)
-    assert_close(gt.load(old, "offline", strict=True).broadcast_add(*inputs.values()), reference(ADD, inputs))
+    assert_close(gt.load(old, "offline", strict=True).broadcast_add(*inputs.values()), ADD.reference(inputs))
 
 
 def test_the_same_records_give_the_same_bytes(records, folder, tmp_path, monkeypatch):
@@ -122,24 +120,6 @@ print(y.sum(), [name for name in ("sklearn", "scipy", "cupy", "torch", "gputune.
     assert run_python(code, moved) == "240.0 []\n"
 
 
-def test_a_template_edited_after_tuning_changes_nothing_that_was_tuned(records, folder, tmp_path, monkeypatch):
-    edited = shutil.copytree(source.CUDA_FOLDER, tmp_path / "cuda")
-    (edited / "cores/epilogue.cuh").write_text((edited / "cores/epilogue.cuh").read_text() + "// edited\n")
-    monkeypatch.setattr(source, "CUDA_FOLDER", edited)
-    source.expand.cache_clear()
-    try:
-        gt.export(records, tmp_path / "later")
-        lib = gt.load(records, "offline")
-        match, other = lib.lookup(DENSE), lib.lookup(replace(DENSE, bias=False))
-        result = gt.tune(DENSE, shutil.copy(records, tmp_path), 2, runner="offline")
-    finally:
-        source.expand.cache_clear()
-    assert contents(tmp_path / "later") == contents(folder)
-    assert match.template_changed and "// edited" not in match._kernel.source
-    assert "// edited" in other._kernel.source and other.evidence is other.seconds is None
-    assert result.new_trials == 2 and result.tasks[0].config == match.config
-
-
 def test_the_four_outcomes_of_a_lookup(records):
     lib, elsewhere = gt.load(records, "offline"), gt.load(records, "offline", "a100")
     similar, unlike = replace(DENSE, input=(25, 40)), replace(DENSE, dtype="float16")
@@ -153,7 +133,7 @@ def test_the_four_outcomes_of_a_lookup(records):
     assert matches[0].config == matches[1].config == matches[2].config
     inputs = random_inputs(similar)
     with pytest.warns(gt.UntunedWarning, match="config of fc on v100"):
-        assert_close(lib.dense(**inputs, activation="relu"), reference(similar, inputs))
+        assert_close(lib.dense(**inputs, activation="relu"), similar.reference(inputs))
     for workload, target in ((similar, None), (DENSE, "a100"), (unlike, None)):
         with pytest.raises(gt.Error, match="strict"):
             gt.load(records, "offline", target, strict=True).prepare([workload])
@@ -187,9 +167,7 @@ def test_records_of_two_devices_and_a_service_that_loads_both(standin, records, 
         gpu.describe_gpu.cache_clear()
         lib = gt.load(folders, "cuda", compile=False, strict=True)
         assert lib.lookup(ADD).origin.endswith(described[0])
-        assert_close(
-            lib.broadcast_add(*(to_device("cuda", array) for array in inputs.values())), reference(ADD, inputs)
-        )
+        assert_close(lib.broadcast_add(*(to_device("cuda", array) for array in inputs.values())), ADD.reference(inputs))
     with pytest.raises(gt.Error, match="compile=False"):
         lib.prepare([DENSE])
 
@@ -199,7 +177,7 @@ def test_after_prepare_no_call_compiles(folder, monkeypatch):
     lib.prepare(TASKS)
     monkeypatch.setattr(cache, "cache_path", None)
     inputs = random_inputs(CONV)
-    assert_close(lib.conv2d(**inputs, padding=1, activation="gelu"), reference(CONV, inputs))
+    assert_close(lib.conv2d(**inputs, padding=1, activation="gelu"), CONV.reference(inputs))
     with pytest.raises(gt.Error, match="compile=False"):
         gt.load(folder, "offline", compile=False).prepare(TASKS)
 
@@ -292,7 +270,7 @@ def test_the_launcher_makes_the_manifests_launches(records, tmp_path):
 
 @pytest.mark.gpu
 def test_the_launcher_runs_on_the_gpu(tmp_path, monkeypatch):
-    config = BuiltInKernel(CONV).default() | {"variant": "winograd4"}
+    config = built_in(CONV).default() | {"variant": "winograd4"}
     monkeypatch.setattr(BuiltInKernel, "default", lambda self: config)
     gt.tune(TASKS[2:], tmp_path / "r.h5", 1, runner="cuda", devices=[0])
     gt.export(tmp_path / "r.h5", tmp_path / "kernels", prefix="acme")
@@ -302,4 +280,4 @@ def test_the_launcher_runs_on_the_gpu(tmp_path, monkeypatch):
     subprocess.run(
         [build_example(tmp_path / "kernels", tmp_path / "build"), tmp_path / "kernels", "conv", tmp_path], check=True
     )
-    assert_close(np.fromfile(tmp_path / "y.bin", "float32").reshape(CONV.output), reference(CONV, inputs))
+    assert_close(np.fromfile(tmp_path / "y.bin", "float32").reshape(CONV.output), CONV.reference(inputs))

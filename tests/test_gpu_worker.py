@@ -7,16 +7,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import ADD, DENSE, Scale, assert_close, column, random_inputs, to_device
+from support import ADD, DENSE, Scale, assert_close, built_in, column, random_inputs, to_device
 
 import gputune as gt
 from gputune.backend import driver, gpu, nvrtc
+from gputune.core.target import TARGETS
 from gputune.runner import jobs, nvml, timing
 from gputune.runner.cases import CaseStore
 from gputune.runner.check import check_kernel
 from gputune.runner.worker import call_in_worker
 from gputune.templates.built_in import BuiltInKernel
-from gputune.templates.reference import reference
 from gputune.templates.user import UserKernel
 
 
@@ -28,7 +28,7 @@ def trial(standin, monkeypatch):
     gc.collect()
 
     def run(workload):
-        operator = BuiltInKernel(workload)
+        operator = built_in(workload)
         kernel = operator.render(operator.default())
         candidate = jobs.Candidate(operator.default(), kernel, nvrtc.build(kernel, jobs.claimed().gpu.info.target))
         [outcome] = jobs.measure(operator, [candidate], jobs.Policy(10), 1, None)
@@ -55,7 +55,7 @@ def test_references_give_way_when_they_fill_the_gpu(trial, standin):
 
 def test_the_device_keeps_its_share_and_no_more(standin):
     device = gpu.Gpu()
-    small, other, large = (BuiltInKernel(gt.BroadcastAdd((size,), (1,))) for size in (1000, 1001, 3000))
+    small, other, large = (built_in(gt.BroadcastAdd((size,), (1,))) for size in (1000, 1001, 3000))
     store, counts = CaseStore(device, 40_000), device.cupy.counts
     assert [device.holds(store.cases(one)[0].expected) for one in (small, other, large)] == [True, True, False]
     assert 24_000 < counts["allocated"] < 25_000
@@ -72,7 +72,7 @@ def test_tuning_and_calls_need_no_compiler_of_cupys(standin, tmp_path):
     x, out = to_device("cuda", inputs["x"].T.copy()).T, to_device("cuda", np.zeros((36, 24), "f"))
     w, bias = to_device("cuda", inputs["w"]), to_device("cuda", inputs["bias"])
     gt.load(tmp_path / "r.h5", "cuda").dense(x, w, bias, activation="relu", out=out.T)
-    assert_close(out.get().T, reference(DENSE, inputs))
+    assert_close(out.get().T, DENSE.reference(inputs))
 
 
 def test_slow_set_up_does_not_count_against_a_candidate(standin):
@@ -89,7 +89,7 @@ def test_a_stopwatch_keeps_the_buffers_that_its_graph_uses(standin):
 
 
 def test_a_shared_functions_memory_limit_is_never_lowered(cuda):
-    device, template = gpu.Gpu(), UserKernel(Scale("right"))
+    device, template = gpu.Gpu(), UserKernel(Scale("right"), TARGETS["v100"])
     kernel = template.render(template.default())
     large, small = (replace(kernel, launches=[replace(kernel.launches[0], shared_bytes=n)]) for n in (60_000, 64))
     launcher = device.load(large)

@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import DENSE, assert_close, random_inputs, to_device, to_host
+from support import DENSE, assert_close, built_in, random_inputs, to_device, to_host
 
 import gputune as gt
 from gputune.backend import gpu
 from gputune.templates.built_in import BuiltInKernel
-from gputune.templates.reference import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 DEEP = gt.Dense((8, 1024), (8, 1024))  # its default splits K, and so has scratch
@@ -20,7 +19,7 @@ DEEP = gt.Dense((8, 1024), (8, 1024))  # its default splits K, and so has scratc
 
 def prepared(workload, runner, seed=0):
     inputs = random_inputs(workload, seed)
-    expected = reference(workload, {name: array.astype(float) for name, array in inputs.items()})
+    expected = workload.reference({name: array.astype(float) for name, array in inputs.items()})
     return {name: to_device(runner, array) for name, array in inputs.items()}, expected
 
 
@@ -102,7 +101,7 @@ def test_nan_passes_through_activations(runner):
 @pytest.mark.parametrize("variant", ["winograd2", "simt_repacked"])
 def test_bind_repacks_once_and_plain_calls_never_serve_a_stale_repack(runner, variant, monkeypatch):
     conv = gt.Conv2d((1, 16, 6, 6), (16, 16, 3, 3), padding=1, residual=True)
-    config = BuiltInKernel(conv).default() | {"variant": variant}
+    config = built_in(conv).default() | {"variant": variant}
     monkeypatch.setattr(BuiltInKernel, "default", lambda self: config)
     lib, (inputs, expected) = gt.load(None, runner), prepared(conv, runner)
     kernel = lib.bind(conv, w=inputs["w"])
@@ -170,7 +169,7 @@ def test_a_kernel_loads_on_the_librarys_gpu_from_any_thread(standin):
             thread.submit(lib.prepare, [DENSE]).result()
         inputs = random_inputs(DENSE)
         got = lib.bind(DENSE)(*(to_device("cuda", array) for array in inputs.values()))
-    assert_close(got, reference(DENSE, inputs))
+    assert_close(got, DENSE.reference(inputs))
 
 
 def test_per_thread_streams_have_scratch_of_their_own_which_a_graph_keeps(cuda):

@@ -8,7 +8,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from support import ADD, DENSE, Scale, column
+from support import ADD, DENSE, Scale, built_in, column
 
 import gputune as gt
 from gputune.backend import gpu, nvrtc
@@ -22,7 +22,6 @@ from gputune.runner.check import check_kernel
 from gputune.runner.pool import LocalPool, Slot
 from gputune.runner.requests import RequestQueue
 from gputune.runner.worker import allow
-from gputune.templates.built_in import BuiltInKernel
 from gputune.tuner.state import TaskState
 
 V100, H100 = ["Tesla V100-SXM2-32GB", 70], ["NVIDIA H100 80GB HBM3", 90]
@@ -182,7 +181,7 @@ def test_warm_and_cold_timings_do_not_mix_and_repacking_is_timed_apart(standin, 
 
 @pytest.mark.parametrize("way", ["cubin", "ptx"])
 def test_both_ways_of_loading_a_module(cuda, way, monkeypatch):
-    device, operator = gpu.Gpu(), BuiltInKernel(gt.Dense((128, 64), (128, 64)))
+    device, operator = gpu.Gpu(), built_in(gt.Dense((128, 64), (128, 64)))
     tiles = {"block_m": 256, "block_n": 64, "warp_m": 64, "thread_m": 8, "thread_n": 8, "block_k": 32}
     kernel, case = operator.render(operator.default() | tiles), operator.cases()[0]
     if kernel.launches[0].shared_bytes > device.info.target.shared_per_block:

@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 from draws import VARIANTS, draw_case, draw_workload
+from support import built_in
 
 import gputune as gt
 from gputune.backend import nvrtc
@@ -16,9 +17,6 @@ from gputune.core.kernel import launch_problem
 from gputune.core.target import TARGETS
 from gputune.runner.check import check_kernel
 from gputune.templates import source
-from gputune.templates.built_in import BuiltInKernel
-from gputune.templates.reference import reference
-from gputune.templates.shrink import shrink
 from gputune.tools.inspection import inspect_kernel
 
 
@@ -39,7 +37,7 @@ def check(operator, config, gpu=None):
 
 
 def test_the_order_of_the_knobs_does_not_change_the_source():
-    operator = BuiltInKernel(gt.Dense((64, 64), (64, 64)))
+    operator = built_in(gt.Dense((64, 64), (64, 64)))
     assert operator.render(dict(reversed(operator.default().items()))) == operator.render(operator.default())
 
 
@@ -83,7 +81,7 @@ def test_each_variant_compiles_for_each_architecture(op, variant, target):
     ids=lambda workload: workload.name,
 )
 def test_defaults_are_right(workload, gpu):
-    check(BuiltInKernel(workload), BuiltInKernel(workload).default(), gpu)
+    check(built_in(workload), built_in(workload).default(), gpu)
 
 
 def test_defaults_are_valid_for_any_shape_on_any_target():
@@ -94,13 +92,13 @@ def test_defaults_are_valid_for_any_shape_on_any_target():
         gt.BroadcastAdd((2**33,), (1,)),
     ]
     for workload in [*huge, *(draw_workload(rng, *rng.choice(VARIANTS)) for _ in range(300))]:
-        operator = BuiltInKernel(workload)
-        default = operator.default()
-        assert not default["variant"].startswith("mma")
         for target in TARGETS.values():
-            assert operator.problem(default, target) is None
+            operator = built_in(workload, target)
+            default = operator.default()
+            assert not default["variant"].startswith("mma")
+            assert operator.problem(default) is None
             assert launch_problem(operator.render(default), target) is None
-            assert operator.estimate(default, target) >= operator.roofline(target) > 0
+            assert operator.estimate(default) >= operator.roofline() > 0
 
 
 @pytest.mark.parametrize(("op", "variant"), [pair for pair in VARIANTS if "mma" not in pair[1]])
@@ -113,7 +111,7 @@ def test_wide_indices_are_right(op, variant, monkeypatch):
 
 
 def test_offsets_past_32_bits_reach_the_right_rows():
-    operator = BuiltInKernel(gt.Dense((2**26 + 3, 64), (5, 64)))
+    operator = built_in(gt.Dense((2**26 + 3, 64), (5, 64)))
     kernel = operator.render(operator.default())
     # Pages that are never touched take no memory.
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
@@ -142,14 +140,14 @@ def test_the_reference_agrees_with_pytorch(seed):
     y = y.permute(0, 2, 3, 1) if conv.channels_last else y
     y = y + torch.from_numpy(inputs["residual"]) if conv.residual else y
     y = getattr(functional, conv.activation)(y) if conv.activation else y
-    np.testing.assert_allclose(reference(conv, inputs), y.numpy(), atol=1e-10)
+    np.testing.assert_allclose(conv.reference(inputs), y.numpy(), atol=1e-10)
 
 
 def test_smaller_shapes_keep_their_remainders():
-    dense = shrink(gt.Dense((7, 5003, 4099), (3001, 4099)))
+    dense = gt.Dense((7, 5003, 4099), (3001, 4099)).smaller()
     assert (dense.rows, dense.features, dense.depth) == tuple(256 + n % 256 for n in (7 * 5003, 3001, 4099))
     conv = gt.Conv2d((32, 515, 57, 59), (700, 515, 3, 3), stride=2, padding=(1, 0, 2, 1))
-    small = shrink(conv)
+    small = conv.smaller()
     assert small.flops < conv.flops / 10
     assert (
         (small.pixels - conv.pixels) % 256
@@ -161,7 +159,7 @@ def test_smaller_shapes_keep_their_remainders():
 
 
 def test_adjacent_axes_merge_and_accesses_are_16_bytes():
-    operator = BuiltInKernel(gt.BroadcastAdd((2, 7, 7, 144), (1, 1, 1, 144)))
+    operator = built_in(gt.BroadcastAdd((2, 7, 7, 144), (1, 1, 1, 144)))
     kernel = operator.render(operator.default())
     assert "SIZES[] = {144, 98}" in kernel.source
     traffic = inspect_kernel(kernel, TARGETS["v100"])[0]["traffic"]
@@ -173,8 +171,8 @@ def test_adjacent_axes_merge_and_accesses_are_16_bytes():
     ("dtype", "layout"), [(d, layout) for d in ("float32", "float16") for layout in ("NCHW", "NHWC")]
 )
 def test_the_main_loop_has_no_bank_conflicts(dtype, layout, seed):
-    operator = BuiltInKernel(gt.load_tasks("resnet18", dtype=dtype, layout=layout)[3].workload)
-    config = operator.space(TARGETS["a100"]).sample(random.Random(seed))
+    operator = built_in(gt.load_tasks("resnet18", dtype=dtype, layout=layout)[3].workload, "a100")
+    config = operator.space().sample(random.Random(seed))
     figures = inspect_kernel(operator.render(config), TARGETS["a100"])
     assert sum(launch["traffic"]["shared_requests"] for launch in figures) > 0
     assert sum(launch["traffic"]["bank_conflicts"] for launch in figures) == 0, config
@@ -182,8 +180,8 @@ def test_the_main_loop_has_no_bank_conflicts(dtype, layout, seed):
 
 def test_spaces_hold_the_default_and_the_variants_that_suit():
     def variants(workload, target="v100"):
-        operator = BuiltInKernel(workload)
-        space = operator.space(TARGETS[target])
+        operator = built_in(workload, target)
+        space = operator.space()
         assert operator.default() in space and len(space.configs()) < 20_000
         return {config["variant"] for config in space.configs()}, space.knobs
 
@@ -197,5 +195,5 @@ def test_spaces_hold_the_default_and_the_variants_that_suit():
 
 
 def test_the_roofline_counts_only_inputs_that_are_read():
-    strided = BuiltInKernel(gt.Conv2d((1, 8, 400, 400), (1, 8, 1, 1), stride=4))
-    assert math.isclose(strided.roofline(TARGETS["v100"]), 4 * (9 * 100 * 100 + 8) / 900e9)
+    strided = built_in(gt.Conv2d((1, 8, 400, 400), (1, 8, 1, 1), stride=4))
+    assert math.isclose(strided.roofline(), 4 * (9 * 100 * 100 + 8) / 900e9)

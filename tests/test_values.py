@@ -10,7 +10,7 @@ import gputune as gt
 from gputune.core.analytic import Work, estimate
 from gputune.core.kernel import Usage, launch_problem, resident_blocks
 from gputune.core.target import TARGETS
-from gputune.core.workload import workload_from_dict
+from gputune.templates.ops import workload_from_dict
 
 V100 = TARGETS["v100"]
 

@@ -4,7 +4,7 @@ import gc
 import json
 
 import pytest
-from support import column
+from support import built_in, column
 
 import gputune as gt
 from gputune.backend import nvrtc
@@ -14,7 +14,6 @@ from gputune.runner.torch_cuda import STOCK
 from gputune.store.file import read_records
 from gputune.store.log import RunLog
 from gputune.store.series import all_series
-from gputune.templates.built_in import BuiltInKernel
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -42,7 +41,7 @@ def side_by_side(standin_torch, monkeypatch):
 
     def run(workload):
         jobs.claim_gpu(0)
-        operator = BuiltInKernel(workload)
+        operator = built_in(workload, jobs.claimed().gpu.info.target)
         kernel = operator.render(operator.default())
         candidate = jobs.Candidate(operator.default(), kernel, nvrtc.build(kernel, jobs.claimed().gpu.info.target))
         return vendor.side_by_side(operator, [candidate], jobs.Policy(10))[1:]

@@ -29,7 +29,7 @@ class ArrayKernels:
         constants = {"threads": THREADS, "span": SPAN} | {dtype: code for code, dtype in enumerate(BUFFER_DTYPES)}
         lines = [f"constexpr int {name.upper()} = {value};" for name, value in constants.items()]
         text = Path(__file__).with_suffix(".cu").read_text(encoding="utf-8")
-        source = "\n".join([*lines, expand("cores/hardware.cuh"), text])
+        source = "\n".join([*lines, expand("cores/hardware_half.cuh"), text])
         launches = tuple(_covering(entry, 1) for entry in ENTRIES)
         # Without -ftz=true, so that a denormal is compared as it is.
         self._launcher = load(Kernel(source, (Buffer("to", "int32", (1,), "output"),), launches, ("--std=c++17",)))

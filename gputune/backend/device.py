@@ -8,7 +8,7 @@ import numpy as np
 
 from gputune.backend.array_kernels import ArrayKernels
 from gputune.core.kernel import DeviceArray, Kernel, Launcher
-from gputune.templates.reference import Array
+from gputune.core.workload import Array
 
 
 class Device(ABC):

@@ -19,7 +19,7 @@ from gputune.core.errors import Error, one_of
 from gputune.core.kernel import DeviceArray, Kernel, Launch, Launcher
 from gputune.core.target import TARGETS, Target, nearest_target
 from gputune.core.trial import Failure, TrialError
-from gputune.templates.reference import Array
+from gputune.core.workload import Array
 
 T = TypeVar("T")
 

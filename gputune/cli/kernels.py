@@ -12,13 +12,14 @@ from gputune.cli.progress import note
 from gputune.core.errors import InputError
 from gputune.core.target import Target, find_target
 from gputune.core.trial import DEFAULT, ESTIMATED
-from gputune.core.wording import describe_workload, duration
+from gputune.core.wording import duration
 from gputune.core.workload import Workload
 from gputune.deploy.entry import Entry
 from gputune.runner.options import RunnerOptions
 from gputune.store.file import read_records
 from gputune.store.series import all_series, best_series, on_one_device
 from gputune.templates.built_in import BuiltInKernel
+from gputune.templates.ops import describe_workload
 from gputune.tools import bench as benching
 from gputune.tools.inspection import inspect_kernel
 from gputune.tuner.task import Task
@@ -119,36 +120,36 @@ def _winners(arguments: argparse.Namespace) -> tuple[list[Entry], Target]:
 
 def _inspect_task(task: Task, entries: list[Entry], target: Target, changes: Any) -> dict[str, Any]:
     assert isinstance(task.workload, Workload)
-    operator = BuiltInKernel(task.workload)
+    operator = BuiltInKernel(task.workload, target)
     entry = next((e for e in entries if e.workload == operator.identity), None) or Entry.untuned(
-        operator, task.layers, "", target
+        operator, task.layers, ""
     )
     config, kernel, evidence, seconds = entry.config, entry.kernel, entry.evidence, entry.seconds
     if changes is not None:
-        config = _changed(operator, config, changes, target)
-        kernel, evidence, seconds = operator.render(config), ESTIMATED, operator.estimate(config, target)
+        config = _changed(operator, config, changes)
+        kernel, evidence, seconds = operator.render(config), ESTIMATED, operator.estimate(config)
     return {
         "name": task.name,
         "workload": operator.identity,
         "config": config,
         "evidence": evidence,
         "seconds": seconds,
-        "roofline": operator.roofline(target),
+        "roofline": operator.roofline(),
         "launches": inspect_kernel(kernel, target),
         "source": kernel.source,
     }
 
 
-def _changed(operator: BuiltInKernel, config: dict[str, Any], changes: Any, target: Target) -> dict[str, Any]:
+def _changed(operator: BuiltInKernel, config: dict[str, Any], changes: Any) -> dict[str, Any]:
     """A change of variant starts from that variant's best estimate."""
     if not isinstance(changes, dict):
         raise InputError('--config must be a JSON object, such as {"block_k": 16}')
     name = changes.get("variant", config["variant"])
     if name != config["variant"] and name in list(operator.variants):
-        config = min(operator.variants[name].configs(target), key=lambda c: operator.estimate(c, target), default={})
+        config = min(operator.variants[name].configs(), key=operator.estimate, default={})
     config = config | changes
-    if problem := operator.problem(config, target):
-        raise InputError(f"--config does not suit {describe_workload(operator.identity)}: {problem}")
+    if problem := operator.problem(config):
+        raise InputError(f"--config does not suit {operator.workload.describe()}: {problem}")
     return config
 
 

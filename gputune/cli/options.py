@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from gputune.core.dtype import DTYPES
 from gputune.core.errors import InputError
 from gputune.core.target import TARGETS
 from gputune.frontend import load_tasks, source_options
@@ -61,7 +62,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sources")
     group.add_argument("--batch", type=int, help="of a built-in network (default 1)")
     group.add_argument(
-        "--dtype", type=parsed_by(parse_dtype), help="of a built-in network: float32 (default) or float16"
+        "--dtype", type=parsed_by(parse_dtype), help=f"of a built-in network: {' or '.join(DTYPES)} (default float32)"
     )
     group.add_argument("--layout", type=str.upper, help="of a built-in image network: NCHW (default) or NHWC")
     group.add_argument("--sequence", type=int, help="bert_base's sequence length (default 128)")

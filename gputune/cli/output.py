@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gputune.core.trial import ESTIMATED
-from gputune.core.wording import describe_config, describe_workload, duration, printable
+from gputune.core.wording import describe_config, duration, printable
+from gputune.templates.ops import describe_workload
 from gputune.tuner.result import TaskResult, total_seconds
 
 

@@ -8,7 +8,8 @@ import gputune
 from gputune.cli import options, output
 from gputune.cli.progress import ProgressDisplay
 from gputune.core.errors import Error
-from gputune.core.wording import describe_workload
+from gputune.core.target import find_target
+from gputune.templates.ops import describe_workload
 from gputune.tuner.task import tunable_of
 
 
@@ -79,7 +80,7 @@ def tune(arguments: argparse.Namespace) -> None:
 
 def list_tasks(arguments: argparse.Namespace) -> None:
     tasks = options.load_sources(arguments.sources, arguments)
-    tunables = [tunable_of(task.workload) for task in tasks]
+    tunables = [tunable_of(task.workload, find_target(None)) for task in tasks]
     rows: list[dict[str, Any]] = [
         {
             "name": task.name,

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from gputune.core.dtype import DTYPES
 from gputune.core.errors import InputError, one_of, whole_number
 from gputune.core.target import Target
 
 # CuPy adds -ftz=true to whatever it compiles, so every other path passes it too.
 FLAGS = ("--std=c++17", "-ftz=true")
 ROLES = ("input", "output", "scratch", "packed")
-BUFFER_DTYPES = ("float32", "float16", "float64", "int32")
+BUFFER_DTYPES = (*DTYPES, "float64", "int32")
 REGISTERS_PER_SM = 65536
 MAX_REGISTERS = 255
 

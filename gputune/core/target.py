@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from gputune.core.dtype import DTYPES
 from gputune.core.errors import one_of
 
 KIB = 2**10
@@ -30,7 +31,8 @@ class Target:
         return f"sm_{self.capability}"
 
     def peak_flops(self, dtype: str) -> float:
-        return 2 * self.sms * self.clock_hz * (self.tensor_lanes if dtype == "float16" else self.fma_lanes)
+        on_tensor_cores = dtype in DTYPES and DTYPES[dtype].on_tensor_cores  # users' kernels have further types
+        return 2 * self.sms * self.clock_hz * (self.tensor_lanes if on_tensor_cores else self.fma_lanes)
 
 
 # Data-sheet figures at boost clocks; the SXM board, with the smaller memory, where there are several.

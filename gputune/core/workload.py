@@ -1,69 +1,52 @@
-"""Workloads: what a layer computes, with every shape fixed."""
+"""Workloads: what a layer computes, with every shape fixed. An operator is a subclass, in templates/ops."""
 
 import hashlib
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import MISSING, fields
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gputune.core.errors import InputError, one_of, whole_number
+from gputune.core.dtype import DTYPES, FLOAT32, DType, dtype_name
+from gputune.core.errors import InputError
+from gputune.core.shapes import Shape, format_shape
 
-Shape = tuple[int, ...]
+if TYPE_CHECKING:
+    from gputune.core.target import Target
+    from gputune.templates.variant import Variant
 
-DTYPES = ("float32", "float16")
-LAYOUTS = ("NCHW", "NHWC")
-ACTIVATIONS = (None, "relu", "relu6", "gelu", "silu")
+Array = NDArray[Any]
+Tolerance = tuple[float, float]  # relative, absolute
+VendorCall = tuple[str, Callable[..., Any]]  # a label, and a function of PyTorch tensors by buffer name
+
 MAX_RANK = 64
 MAX_ELEMENTS = 2**40
+OUTPUT = "y"
 
 
-def format_shape(shape: Iterable[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
-
-
-def dtype_name(dtype: Any) -> str:
-    """The name of a supported dtype, given as text or as NumPy, CuPy or PyTorch spell it."""
-    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    return one_of("dtype", name, DTYPES)
-
-
-def _numbers(name: str, values: Any, minimum: int) -> Shape:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise InputError(f"{name} must be a sequence of whole numbers, not {values!r}")
-    values = tuple(values)
-    return tuple(whole_number(f"each number of {name} {list(values)}", value, minimum) for value in values)
-
-
-def _repeated(name: str, value: Any, lengths: Shape, minimum: int) -> Shape:
-    """One number, or one of `lengths` numbers, repeated up to the longest length."""
-    values = _numbers(name, value, minimum) if isinstance(value, Iterable) else (whole_number(name, value, minimum),)
-    if len(values) not in (1, *lengths):
-        raise InputError(f"{name} takes 1 or {' or '.join(map(str, lengths))} numbers, not {list(values)}")
-    return values * (max(lengths) // len(values))
+class CheckInputs(NamedTuple):
+    arrays: Mapping[str, Array]
+    integers: bool = False  # they are small multiples of a power of two, so sums have no rounding error
 
 
 class Workload(ABC):
-    """Output = activation(op(x, w) + bias + residual)."""
+    """Subclasses are frozen dataclasses."""
 
     op: ClassVar[str]
-    input: Shape
-    weight: Shape
+    # Any other field is left out of the identity while it has its default, so that adding one renames nothing.
+    always_named: ClassVar[tuple[str, ...]] = ("dtype",)
+    # Whether networks also run without it. Files that were tuned before the operator existed then keep serving.
+    optional: ClassVar[bool] = True
+    vendor_library: ClassVar[str | None] = None  # "cudnn" or "cublas", where PyTorch's precision settings apply
     dtype: str
-    bias: bool
-    residual: bool
-    activation: str | None
 
     def __post_init__(self) -> None:
-        self._set(input=_numbers("the input shape", self.input, 1), weight=_numbers("the weight shape", self.weight, 1))
         self._set(dtype=dtype_name(self.dtype))
-        self._set(bias=bool(one_of("bias", self.bias, (False, True))))
-        self._set(residual=bool(one_of("residual", self.residual, (False, True))))
-        one_of("activation", self.activation, ACTIVATIONS)
         self._check()
         for shape in self.shapes.values():
             if len(shape) > MAX_RANK or math.prod(shape) > MAX_ELEMENTS:
@@ -73,9 +56,16 @@ class Workload(ABC):
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
+    # What an operator has to declare.
+
     @abstractmethod
     def _check(self) -> None:
-        """Normalise the operator's own fields, and refuse shapes that do not go together."""
+        """Normalise the operator's own fields, and refuse those that do not go together."""
+
+    @property
+    @abstractmethod
+    def input_shapes(self) -> dict[str, Shape]:
+        """By buffer name, in the order that kernels take them."""
 
     @property
     @abstractmethod
@@ -83,259 +73,98 @@ class Workload(ABC):
 
     @property
     @abstractmethod
-    def depth(self) -> int:
-        """How many products are summed into one output element."""
+    def flops(self) -> int: ...
+
+    @abstractmethod
+    def variants(self, target: "Target") -> Sequence["Variant"]:
+        """The first one that applies and has a default supplies the operator's."""
+
+    @abstractmethod
+    def reference(self, inputs: Mapping[str, Array]) -> Array:
+        """The right output, in plain NumPy at the precision of the arrays given."""
+
+    @abstractmethod
+    def tolerance(self, integers: bool, gain: float) -> Tolerance:
+        """The error allowed on such check inputs, of a variant that rounds `gain` times as much as a plain one."""
+
+    @abstractmethod
+    def vendor_calls(self, torch: Any) -> Iterator[VendorCall]:
+        """Every reasonable way to compute it in PyTorch, whose order of axes the tensors have."""
+
+    # What it may declare.
+
+    def check_inputs(self, rng: np.random.Generator) -> Iterator[CheckInputs]:
+        """At least two sets, in any floating-point type."""
+        for _ in range(2):
+            yield CheckInputs(
+                {name: rng.standard_normal(shape, np.float32) for name, shape in self.input_shapes.items()}
+            )
+
+    def smaller(self) -> "Workload":
+        """One with the same remainders and variants, which stands in where this one is too large for the CPU."""
+        return self
+
+    def settings(self) -> list[str]:
+        """The words that follow the operator and its shapes, where it is described for people."""
+        return [] if self.element is FLOAT32 else [self.dtype]
+
+    def macros(self) -> dict[str, str | bool]:
+        """What all its kernels' sources define."""
+        return {}
+
+    def pytorch_axes(self, buffer: str) -> Shape | None:
+        """For a tensor of images or filters, the permutation that gives PyTorch's order of axes."""
+        return None
+
+    def elements_read(self) -> int:
+        """Those that no kernel can avoid reading."""
+        return sum(map(math.prod, self.input_shapes.values()))
+
+    def sizes(self) -> tuple[int, ...]:
+        """Figures by which workloads of one operator are near each other."""
+        return math.prod(self.output), self.elements_read()
+
+    def saved_elements(self) -> int:
+        """What its backward pass keeps."""
+        return math.prod(self.output)
 
     @property
-    def channel_axis(self) -> int:
-        """The output axis that the bias runs along."""
-        return -1
+    def operand_shapes(self) -> list[Shape]:
+        """Those that its name and description give."""
+        return list(self.input_shapes.values())
+
+    # What follows from that.
 
     @property
-    def flops(self) -> int:
-        return 2 * math.prod(self.output) * self.depth
+    def element(self) -> DType:
+        return DTYPES[self.dtype]
 
     @property
     def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
+        return self.element.itemsize
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        """The tensors, by buffer name, in the order that kernels take them."""
-        shapes = {"x": self.input, "w": self.weight}
-        if self.bias:
-            shapes["bias"] = (self.output[self.channel_axis],)
-        if self.residual:
-            shapes["residual"] = self.output
-        return shapes | {"y": self.output}
+        """All the tensors, by buffer name."""
+        return self.input_shapes | {OUTPUT: self.output}
 
     @cached_property
     def name(self) -> str:
         """A C identifier that depends on the workload alone."""
         digest = hashlib.sha256(json.dumps(self.to_dict(), sort_keys=True).encode()).hexdigest()
-        shapes = f"{format_shape(self.input)}_{format_shape(self.weight)}"
-        return f"{self.op}_{shapes[:60]}_{digest[:10]}"
+        return f"{self.op}_{'_'.join(map(format_shape, self.operand_shapes))[:60]}_{digest[:10]}"
+
+    def describe(self) -> str:
+        return " ".join([self.op, *map(format_shape, self.operand_shapes), *self.settings()])
 
     def to_dict(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
-        return {"op": self.op} | {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+        described: dict[str, Any] = {"op": self.op}
+        for field in fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if field.name in self.always_named or field.default is MISSING or value != field.default:
+                described[field.name] = list(value) if isinstance(value, tuple) else value
+        return described
 
-
-@dataclass(frozen=True)
-class Dense(Workload):
-    """x · wᵀ, for x of any rank and w of shape (features, depth)."""
-
-    op = "dense"
-    input: Shape
-    weight: Shape
-    dtype: str = "float32"
-    bias: bool = False
-    residual: bool = False
-    activation: str | None = None
-
-    def _check(self) -> None:
-        if not self.input or len(self.weight) != 2 or self.input[-1] != self.weight[1]:
-            raise InputError(
-                f"dense needs an input [..., K] and a weight [N, K] with one K, "
-                f"not {list(self.input)} and {list(self.weight)}"
-            )
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.input[:-1])
-
-    @property
-    def features(self) -> int:
-        return self.weight[0]
-
-    @property
-    def depth(self) -> int:
-        return self.weight[1]
-
-    @property
-    def output(self) -> Shape:
-        return (*self.input[:-1], self.features)
-
-
-@dataclass(frozen=True, init=False)
-class Conv2d(Workload):
-    """Cross-correlation. NCHW goes with OIHW weights, and NHWC with HWIO.
-
-    `padding` is p, (ph, pw) or (top, left, bottom, right).
-    """
-
-    op = "conv2d"
-    input: Shape
-    weight: Shape
-    stride: Shape
-    padding: Shape
-    dilation: Shape
-    groups: int
-    layout: str
-    dtype: str
-    bias: bool
-    residual: bool
-    activation: str | None
-
-    def __init__(
-        self,
-        input: Iterable[int],
-        weight: Iterable[int],
-        stride: int | Iterable[int] = 1,
-        padding: int | Iterable[int] = 0,
-        dilation: int | Iterable[int] = 1,
-        groups: int = 1,
-        layout: str = "NCHW",
-        dtype: str = "float32",
-        bias: bool = False,
-        residual: bool = False,
-        activation: str | None = None,
-    ) -> None:
-        self._set(
-            stride=_repeated("stride", stride, (2,), 1),
-            padding=_repeated("padding", padding, (2, 4), 0),
-            dilation=_repeated("dilation", dilation, (2,), 1),
-            groups=whole_number("groups", groups, 1),
-            layout=one_of("layout", layout, LAYOUTS),
-        )
-        self._set(input=input, weight=weight, dtype=dtype, bias=bias, residual=residual, activation=activation)
-        self.__post_init__()
-
-    def _check(self) -> None:
-        weight_layout = "HWIO" if self.channels_last else "OIHW"
-        given = f"input {list(self.input)} ({self.layout}) and weight {list(self.weight)} ({weight_layout})"
-        if len(self.input) != 4 or len(self.weight) != 4:
-            raise InputError(f"conv2d needs two shapes of 4 axes, not {given}")
-        if self.channels != self.group_channels * self.groups:
-            raise InputError(
-                f"conv2d of {given}: the input has {self.channels} channels, "
-                f"but the weight takes {self.group_channels} in each of {self.groups} groups"
-            )
-        if self.filters % self.groups:
-            raise InputError(f"conv2d of {given}: {self.filters} filters do not divide into {self.groups} groups")
-        if min(self.output_size) < 1:
-            raise InputError(
-                f"conv2d of {given}: at dilation {list(self.dilation)} the window is larger than "
-                f"the padded image, {list(self.padded_size)}"
-            )
-        if max(*self.stride, *self.dilation, *self.padding) >= 2**20:
-            raise InputError(f"conv2d of {given}: stride, dilation and padding must be below 2^20")
-
-    @property
-    def channels_last(self) -> bool:
-        return self.layout == "NHWC"
-
-    @property
-    def channel_axis(self) -> int:
-        return 3 if self.channels_last else 1
-
-    @property
-    def batch(self) -> int:
-        return self.input[0]
-
-    @property
-    def channels(self) -> int:
-        return self.input[self.channel_axis]
-
-    @property
-    def group_channels(self) -> int:
-        return self.weight[2 if self.channels_last else 1]
-
-    @property
-    def filters(self) -> int:
-        return self.weight[3 if self.channels_last else 0]
-
-    @property
-    def window(self) -> Shape:
-        return self.weight[:2] if self.channels_last else self.weight[2:]
-
-    @property
-    def input_size(self) -> Shape:
-        return self.input[1:3] if self.channels_last else self.input[2:]
-
-    @property
-    def padded_size(self) -> Shape:
-        return tuple(self.input_size[axis] + self.padding[axis] + self.padding[axis + 2] for axis in (0, 1))
-
-    @cached_property
-    def output_size(self) -> Shape:
-        axes = zip(self.padded_size, self.window, self.dilation, self.stride, strict=True)
-        return tuple((size - (taps - 1) * dilation - 1) // stride + 1 for size, taps, dilation, stride in axes)
-
-    @property
-    def pixels(self) -> int:
-        """Output positions in the whole batch."""
-        return self.batch * math.prod(self.output_size)
-
-    @property
-    def output(self) -> Shape:
-        return image_shape(self.layout, self.batch, self.filters, self.output_size)
-
-    @property
-    def depth(self) -> int:
-        return self.group_channels * math.prod(self.window)
-
-
-def image_shape(layout: str, batch: int, channels: int, size: Shape) -> Shape:
-    return (batch, *size, channels) if layout == "NHWC" else (batch, channels, *size)
-
-
-def filter_shape(layout: str, filters: int, channels: int, window: Shape) -> Shape:
-    return (*window, channels, filters) if layout == "NHWC" else (filters, channels, *window)
-
-
-def _aligned(first: Shape, second: Shape) -> tuple[Shape, Shape]:
-    """Both shapes at the larger rank."""
-    extra = len(first) - len(second)
-    return (1,) * -extra + first, (1,) * extra + second
-
-
-def broadcast_shape(first: Shape, second: Shape) -> Shape:
-    pairs = list(zip(*_aligned(first, second), strict=True))
-    for axis, (a, b) in enumerate(pairs):
-        if a != b and 1 not in (a, b):
-            raise InputError(
-                f"shapes {list(first)} and {list(second)} cannot broadcast: "
-                f"axis {axis} has sizes {a} and {b}, and neither is 1"
-            )
-    return tuple(b if a == 1 else a for a, b in pairs)
-
-
-@dataclass(frozen=True)
-class BroadcastAdd(Workload):
-    """input + weight, by NumPy's broadcasting rules."""
-
-    op = "broadcast_add"
-    bias = False
-    residual = False
-    input: Shape
-    weight: Shape
-    dtype: str = "float32"
-    activation: str | None = None
-
-    def _check(self) -> None:
-        broadcast_shape(self.input, self.weight)
-
-    @property
-    def aligned(self) -> tuple[Shape, Shape]:
-        return _aligned(self.input, self.weight)
-
-    @cached_property
-    def output(self) -> Shape:
-        return broadcast_shape(self.input, self.weight)
-
-    @property
-    def depth(self) -> int:
-        return 1
-
-    @property
-    def flops(self) -> int:
-        return math.prod(self.output)
-
-
-OPERATORS: dict[str, type[Workload]] = {"dense": Dense, "conv2d": Conv2d, "broadcast_add": BroadcastAdd}
-
-
-def workload_from_dict(values: Mapping[str, Any]) -> Workload:
-    arguments = dict(values)
-    return OPERATORS[one_of("op", arguments.pop("op", None), OPERATORS)](**arguments)
+    def summation_error(self, terms: int, on_tensor_cores: bool = False) -> float:
+        """A bound on the error of float32 sums with unit variance. Tensor cores truncate, so theirs grows faster."""
+        return (8 * (math.sqrt(terms) + 4) + (terms / 4 if on_tensor_cores else 0)) * FLOAT32.epsilon

@@ -8,9 +8,9 @@ from gputune.core.kernel import Kernel
 from gputune.core.space import Config, config_from_key
 from gputune.core.target import Target
 from gputune.core.trial import DEFAULT
-from gputune.core.workload import OPERATORS, workload_from_dict
 from gputune.store.record import STOCK
 from gputune.store.series import Series
+from gputune.templates.ops import OPERATORS, workload_from_dict
 from gputune.templates.tunable import Tunable
 
 
@@ -54,8 +54,15 @@ class Entry:
         )
 
     @classmethod
-    def untuned(cls, tunable: Tunable, layers: Sequence[str], device: str, target: Target) -> "Entry":
+    def untuned(cls, tunable: Tunable, layers: Sequence[str], device: str) -> "Entry":
         config = tunable.default()
         return cls(
-            tunable.identity, layers, device, target, DEFAULT, config, tunable.render(config), tunable.fingerprint
+            tunable.identity,
+            layers,
+            device,
+            tunable.target,
+            DEFAULT,
+            config,
+            tunable.render(config),
+            tunable.fingerprint,
         )

@@ -75,7 +75,7 @@ def _defaults(tasks: Iterable[Task | Workload], tuned: Sequence[Entry], model: S
     for task in task_list(tasks):
         if isinstance(task, Task) and task.workload.name not in have:
             have.add(task.workload.name)
-            defaults.append(Entry.untuned(tunable_of(task.workload), task.layers, model.latest.device, model.target))
+            defaults.append(Entry.untuned(tunable_of(task.workload, model.target), task.layers, model.latest.device))
     return defaults
 
 

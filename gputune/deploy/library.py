@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from gputune.backend.gpu import Gpu, count_gpus, trial_failures, uses_gpu
 from gputune.backend.host.device import HostDevice
+from gputune.core.dtype import dtype_name
 from gputune.core.errors import Error, InputError, one_of
 from gputune.core.files import PathLike
 from gputune.core.kernel import Launcher
+from gputune.core.shapes import broadcast_shape
 from gputune.core.target import find_target
 from gputune.core.trial import TrialError
-from gputune.core.workload import BroadcastAdd, Conv2d, Dense, Workload, broadcast_shape, dtype_name
+from gputune.core.workload import Workload
 from gputune.deploy.arrays import ArrayLibraries
 from gputune.deploy.call import BoundKernel, Program
 from gputune.deploy.entry import Entry
@@ -20,6 +22,9 @@ from gputune.deploy.folder import read_folder
 from gputune.deploy.lookup import Catalog, Match
 from gputune.store.file import path_list, read_records
 from gputune.store.series import all_series, best_series
+from gputune.templates.ops.broadcast_add import BroadcastAdd
+from gputune.templates.ops.conv2d import Conv2d
+from gputune.templates.ops.dense import Dense
 from gputune.templates.user import Template
 from gputune.tuner.task import Task, task_list, tunable_of
 
@@ -166,7 +171,9 @@ class Library:
         return self._kinds.of("x", like).empty(shape, dtype) if out is None else out
 
     def _lookup(self, workload: Workload | Template, strict: bool) -> Match:
-        match = self._catalog.find(tunable_of(workload), exact_first=strict, built_only=not self._compile)
+        match = self._catalog.find(
+            tunable_of(workload, self._catalog.target), exact_first=strict, built_only=not self._compile
+        )
         here = self._catalog.device or self._catalog.target.name
         if match is None:
             raise Error(f"compile=False, and no loaded export has a kernel that runs on {here} for {workload}")

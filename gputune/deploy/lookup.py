@@ -8,10 +8,10 @@ from gputune.core.kernel import Kernel, launch_problem
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.trial import DEFAULT, MEASURED
-from gputune.core.workload import Workload, workload_from_dict
 from gputune.deploy.entry import Entry
 from gputune.store.record import to_json
 from gputune.templates.built_in import BuiltInKernel
+from gputune.templates.ops import workload_from_dict
 from gputune.templates.tunable import Tunable
 
 
@@ -82,7 +82,7 @@ class Catalog:
             return False
         # Source for a newer GPU may use instructions that this one lacks.
         newer = entry.target.capability > self.target.capability
-        return not newer or (isinstance(tunable, BuiltInKernel) and tunable.problem(entry.config, self.target) is None)
+        return not newer or (isinstance(tunable, BuiltInKernel) and tunable.problem(entry.config) is None)
 
     def _stored(self, entry: Entry, tunable: Tunable) -> Match:
         exact = self._is_ours(entry) and entry.evidence != DEFAULT
@@ -94,14 +94,14 @@ class Catalog:
             vendor_seconds=entry.vendor_seconds if exact else None,
             stock_seconds=entry.stock_seconds if exact else None,
             origin=f"{entry.layers[0]} on {entry.device}",
-            template_changed=entry.template != tunable.fingerprint,
+            template_changed=not tunable.is_unchanged(entry.template, entry.config),
             _kernel=entry.kernel,
             _cubin=self._cubin(entry),
         )
 
     def _nearest(self, operator: BuiltInKernel) -> Match | None:
         """The most similar tuned shape's config, among those that are valid and look about as fast as the default."""
-        default = operator.estimate(operator.default(), self.target)
+        default = operator.estimate(operator.default())
         alike = [
             entry
             for entry in self._entries
@@ -110,10 +110,7 @@ class Catalog:
             and all(entry.workload.get(key) == operator.identity.get(key) for key in ("op", "dtype", "layout"))
         ]
         for entry in sorted(alike, key=lambda entry: _distance(operator, entry)):
-            if (
-                operator.problem(entry.config, self.target) is None
-                and operator.estimate(entry.config, self.target) <= 1.25 * default
-            ):
+            if operator.problem(entry.config) is None and operator.estimate(entry.config) <= 1.25 * default:
                 origin = f"{entry.layers[0]} on {entry.device}"
                 return Match(
                     found="nearest", config=dict(entry.config), origin=origin, _kernel=operator.render(entry.config)
@@ -122,9 +119,5 @@ class Catalog:
 
 
 def _distance(operator: BuiltInKernel, entry: Entry) -> float:
-    def sizes(workload: Workload) -> tuple[int, ...]:
-        channels = workload.output[workload.channel_axis] if workload.output else 1
-        return math.prod(workload.output) // channels, channels, workload.depth, math.prod(workload.weight)
-
-    pairs = zip(sizes(operator.workload), sizes(workload_from_dict(entry.workload)), strict=True)
+    pairs = zip(operator.workload.sizes(), workload_from_dict(entry.workload).sizes(), strict=True)
     return sum(abs(math.log(a / b)) for a, b in pairs)

@@ -9,11 +9,12 @@ import numpy as np
 
 from gputune.core.errors import InputError
 from gputune.core.files import PathLike
-from gputune.core.workload import Conv2d, Shape
+from gputune.core.shapes import Shape
 from gputune.frontend.onnx_graph import OnnxModel
 from gputune.graph import array_ops
 from gputune.graph.fusion import Layer, fuse
 from gputune.graph.ir import Graph, Node
+from gputune.templates.ops.conv2d import Conv2d
 
 if TYPE_CHECKING:
     from gputune.deploy.library import Library

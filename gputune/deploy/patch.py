@@ -10,14 +10,13 @@ import torch
 
 from gputune.core.errors import Error, InputError
 from gputune.core.wording import duration
-from gputune.core.workload import Workload
+from gputune.core.workload import Array, Workload
 from gputune.deploy.call import BoundKernel, Program
 from gputune.deploy.duel import duel, pytorch_call, sample_like
 from gputune.frontend import torch_graph
 from gputune.graph.fusion import Layer, fuse
 from gputune.graph.ir import Graph
 from gputune.runner.torch_cuda import EQUAL, STOCK, Precision, free_graph_memory
-from gputune.templates.reference import Array
 
 if TYPE_CHECKING:
     from gputune.deploy.library import Library

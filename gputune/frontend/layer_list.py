@@ -6,9 +6,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from gputune.core.activation import ACTIVATIONS
+from gputune.core.dtype import DTYPES
 from gputune.core.errors import InputError, whole_number
-from gputune.core.workload import OPERATORS
 from gputune.frontend.spreadsheet import Row, integer, integers, read_rows, word
+from gputune.templates.ops import OPERATORS
 from gputune.tuner.task import Task, TaskList
 
 
@@ -45,7 +47,7 @@ _switch = _choice({True: "true yes y t on x 1 1.0 1,0 1.00", False: "false no n 
 _op = _choice(
     {"conv2d": "conv2d conv conv_2d", "dense": "dense linear", "broadcast_add": "broadcast_add broadcastadd add"}
 )
-parse_dtype = _choice({"float32": "float32 fp32 f32 float single", "float16": "float16 fp16 f16 half"})
+parse_dtype = _choice({name: f"{name} {dtype.spellings}" for name, dtype in DTYPES.items()})
 # Each optional column's parser, and the values that an operator without that keyword may still show.
 KEYWORDS: dict[str, tuple[Callable[[str], Any], set[Any]]] = {
     "dtype": (parse_dtype, set()),
@@ -57,7 +59,7 @@ KEYWORDS: dict[str, tuple[Callable[[str], Any], set[Any]]] = {
     "bias": (_switch, {False}),
     "residual": (_switch, {False}),
     "activation": (
-        _choice({"relu": "relu", "relu6": "relu6 relu_6", "gelu": "gelu", "silu": "silu swish", None: "none identity"}),
+        _choice({name: f"{name or ''} {row.spellings}" for name, row in ACTIVATIONS.items()}),
         set(),
     ),
 }

@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gputune.core.errors import one_of, whole_number
-from gputune.core.workload import LAYOUTS, BroadcastAdd, Conv2d, Dense, filter_shape, image_shape
+from gputune.core.shapes import LAYOUTS, filter_shape, image_shape
+from gputune.templates.ops.broadcast_add import BroadcastAdd
+from gputune.templates.ops.conv2d import Conv2d
+from gputune.templates.ops.dense import Dense
 from gputune.tuner.task import Task, TaskList
 
 

@@ -7,14 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from gputune.core.activation import ACTIVATIONS, activation_spelt
 from gputune.core.errors import InputError, whole_number
 from gputune.core.files import PathLike
-from gputune.core.workload import Shape
+from gputune.core.shapes import Shape
 from gputune.frontend.onnx_file import import_onnx, opset_of, read_model, require_bounded
 from gputune.graph import array_ops
 from gputune.graph.ir import Graph, Node, Value
 
-LOWERED = ("Conv", "Gemm", "MatMul", "Sum", "Relu", "Identity", "Dropout", "Swish")
+LOWERED = (
+    "Conv",
+    "Gemm",
+    "MatMul",
+    "Sum",
+    "Identity",
+    "Dropout",
+    *(op for row in ACTIVATIONS.values() for op in row.onnx),
+)
 # Folded without onnx's reference evaluator, which is slow to start, and lacks the last three's older opsets.
 COMMON_FOLDS = (
     *("Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Concat", "Gather", "Transpose", "Cast"),
@@ -254,16 +263,12 @@ class _Lowering:
         graph.nodes.append(node)
 
     def _activation(self, node: Node) -> str | None:
-        get = node.attributes.get
-        if node.op == "Clip":
-            bounds = [self.graph.constants.get(name) for name in node.inputs[1:]] or [get("min"), get("max")]
-            return (
-                "relu6"
-                if [None if bound is None else np.ravel(bound).tolist() for bound in bounds] == [[0], [6]]
-                else None
-            )
-        plain = get("approximate", "none") == "none" and get("alpha", 1) == 1
-        return {"Relu": "relu", "Gelu": "gelu", "Swish": "silu"}.get(node.op) if plain else None
+        settings = node.attributes
+        if node.op == "Clip":  # from opset 11, its bounds are inputs
+            bounds: list[Any] = [self.graph.constants.get(name) for name in node.inputs[1:]]
+            low, high = [*(bounds or [settings.get("min"), settings.get("max")]), None][:2]
+            settings = {"min": low, "max": high} if np.size(low) == np.size(high) == 1 else {"min": None}
+        return activation_spelt(lambda row: row.onnx, node.op, settings)
 
     def _conv(self, node: Node) -> None:
         x, w = (self.graph.values[name].shape for name in node.inputs[:2])

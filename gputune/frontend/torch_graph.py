@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from gputune.core.activation import activation_spelt
 from gputune.core.errors import InputError
 from gputune.graph.ir import Graph, Node, Value
 
-ACTIVATIONS = {"relu": "relu", "relu6": "relu6", "silu": "silu", "gelu": "gelu", "hardtanh": "relu6", "clamp": "relu6"}
 ELEMENTWISE = {"add": "Add", "mul": "Mul", "div": "Div", "sigmoid": "Sigmoid", "erf": "Erf"}
 VIEWS = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "getitem", "contiguous")
 IDENTITIES = ("dropout", "feature_dropout", "clone", "detach", "alias")
@@ -196,10 +196,8 @@ class _Lowering:
             return self._matmul(node, op, given)
         if op in ("batch_norm", "_native_batch_norm_legit_no_training") and not given.get("training"):
             return self._batch_norm(node, given)
-        if op in ACTIVATIONS:
-            bounds = [given.get(name, given.get(f"{name}_val")) for name in ("min", "max")]
-            plain = given.get("approximate", "none") == "none" and (op not in ("hardtanh", "clamp") or bounds == [0, 6])
-            return made("Activation", given["self"], function=ACTIVATIONS[op]) if plain else None
+        if function := activation_spelt(lambda row: row.aten, op, given):
+            return made("Activation", given["self"], function=function)
         result = node.meta.get("val")
         if op in ELEMENTWISE and isinstance(result, torch.Tensor) and result.is_floating_point():
             if given.get("alpha", 1) != 1 or given.get("rounding_mode"):

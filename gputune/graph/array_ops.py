@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gputune.core.workload import Shape
+from gputune.core.activation import erf, find_activation
+from gputune.core.shapes import Shape
 from gputune.graph.ir import Node, Value
-from gputune.templates import reference
 
 
 @dataclass(frozen=True)
@@ -202,24 +202,8 @@ def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Any:
     return x if high is None else call.xp.minimum(x, high)
 
 
-def _erf(call: Call, x: Any) -> Any:
-    if call.xp is np:
-        return reference.erf(_wide(x))
-    from cupyx.scipy.special import erf
-
-    return erf(_wide(x))
-
-
 def _sigmoid(call: Call, x: Any) -> Any:
     return 1 / (1 + call.xp.exp(-_wide(x)))
-
-
-def _activation(call: Call, x: Any) -> Any:
-    if call.get("function") == "gelu":
-        return x * (1 + _erf(call, _wide(x) / math.sqrt(2))) / 2
-    if call.get("function") == "silu":
-        return x * _sigmoid(call, x)
-    return _clip(call, x, 0, 6 if call.get("function") == "relu6" else None)
 
 
 def _divide(call: Call, a: Any, b: Any) -> Any:
@@ -251,7 +235,7 @@ ELEMENTWISE = {
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: _function(name) for op, name in ELEMENTWISE.items()},
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
-    "Activation": _activation,
+    "Activation": lambda call, x: find_activation(call.get("function")).compute(call.xp, _wide(x)),
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
     "Cast": lambda call, x: x,  # run_node gives each result its dtype
@@ -260,7 +244,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Concat": _concat,
     "Div": _divide,
     "Elu": lambda call, x: call.xp.where(x < 0, call.get("alpha", 1.0) * call.xp.expm1(x), x),
-    "Erf": _erf,
+    "Erf": lambda call, x: erf(call.xp, _wide(x)),
     "Expand": lambda call, x, _: call.xp.broadcast_to(x, call.shape),
     "Gather": lambda call, x, indices: call.xp.take(x, indices, call.get("axis", 0)),
     "Gelu": lambda call, x: x / 2 * (1 + call.xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * _wide(x) ** 3))),

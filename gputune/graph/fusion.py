@@ -8,10 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from gputune.core.dtype import DTYPES
 from gputune.core.errors import InputError
-from gputune.core.workload import BroadcastAdd, Conv2d, Dense, Workload, filter_shape, image_shape
+from gputune.core.shapes import filter_shape, image_shape
+from gputune.core.workload import Array, Workload
 from gputune.graph.ir import Graph, Node
-from gputune.templates.reference import Array
+from gputune.templates.ops.broadcast_add import BroadcastAdd
+from gputune.templates.ops.conv2d import Conv2d
+from gputune.templates.ops.dense import Dense
 from gputune.tuner.task import Task, TaskList
 
 # These only rearrange or describe data, and are not worth a mention as untuned.
@@ -169,12 +173,11 @@ def _folds(graph: Graph, layer: Layer, node: Node) -> bool:
 
 
 def _fits(graph: Graph, layer: Layer, node: Node) -> bool:
-    """Whether the parameters stay within float16's normal range once the node is folded in."""
-    if graph.values[layer.output].dtype != "float16" or getattr(
-        graph.constants[layer.head.inputs[1]], "is_meta", False
-    ):
+    """Whether the parameters stay within a narrow dtype's normal range once the node is folded in."""
+    dtype = graph.values[layer.output].dtype or ""
+    if not DTYPES[dtype].is_narrow or getattr(graph.constants[layer.head.inputs[1]], "is_meta", False):
         return True
-    folded, limits = Layer(layer.nodes, [*layer.folded, node]).exact_parameters(graph), np.finfo(np.float16)
+    folded, limits = Layer(layer.nodes, [*layer.folded, node]).exact_parameters(graph), np.finfo(dtype)
     typical = np.abs(folded["w"]).mean()
     return not 0 < typical < float(limits.tiny) and all(np.abs(a).max() <= float(limits.max) for a in folded.values())
 

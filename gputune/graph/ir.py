@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gputune.core.workload import Shape
-from gputune.templates.reference import Array
+from gputune.core.shapes import Shape
+from gputune.core.workload import Array
 
 
 class Value(NamedTuple):

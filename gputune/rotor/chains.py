@@ -100,8 +100,7 @@ def stages_from_records(
             raise InputError(f"{records} has no time for workload {index}, {workload}")
         evidence.add(series.winner.evidence)
         forward, output = series.winner.seconds, math.prod(workload.output) * workload.itemsize
-        # The gradients of GELU and SiLU need the value before the activation. ReLU's can use the output.
-        saved = output * (2 if workload.activation in ("gelu", "silu") else 1)
+        saved = workload.saved_elements() * workload.itemsize
         scratch = sum(buffer.nbytes for buffer in series.kernel().buffers if buffer.role == "scratch")
         stages.append(Stage(forward, factor * forward if backward is None else backward[index], output, saved, scratch))
     if ESTIMATED in evidence:

@@ -12,8 +12,8 @@ from gputune.backend.array_kernels import UNWRITTEN
 from gputune.backend.device import Device, run_launches
 from gputune.core.kernel import Buffer, DeviceArray, Kernel, Launcher
 from gputune.core.trial import Failure, TrialError
-from gputune.templates.reference import Array
-from gputune.templates.tunable import Case, Tolerance
+from gputune.core.workload import Array, Tolerance
+from gputune.templates.tunable import Case
 
 GUARD_BYTES = 4096
 POISON = 2**64 - 1  # a NaN in every floating-point type

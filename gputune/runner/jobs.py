@@ -14,14 +14,15 @@ from gputune.core.errors import Error
 from gputune.core.kernel import Kernel, Launcher
 from gputune.core.space import Config
 from gputune.core.trial import Failure, Outcome, TrialError
-from gputune.core.workload import BroadcastAdd
+from gputune.core.workload import Tolerance
 from gputune.runner import nvml, timing
 from gputune.runner.cases import DEVICE_SHARE, CaseStore
 from gputune.runner.check import GuardedBuffers, check_kernel, compare
 from gputune.runner.timing import Stopwatch, Timing
 from gputune.runner.worker import SETUP_SECONDS, allow, call_in_worker
 from gputune.templates.built_in import BuiltInKernel
-from gputune.templates.tunable import Case, Tolerance, Tunable
+from gputune.templates.ops.broadcast_add import BroadcastAdd
+from gputune.templates.tunable import Case, Tunable
 
 WHOLE_FLOPS = 0.5e9  # the most that the CPU checks without shrinking the workload
 WHOLE_BYTES = 32 * 2**20
@@ -78,20 +79,18 @@ def _check_within(
 
 def check_on_host(tunable: Tunable, config: Config, timeout: float) -> str:
     """Returns what was checked."""
-    subject = tunable
+    subject, extent = tunable, "whole"
     if tunable.flops > WHOLE_FLOPS or tunable.render(tunable.default()).nbytes > WHOLE_BYTES:
-        subject = tunable.smaller()
+        subject, extent = tunable.smaller()
     kernel = subject.render(config)
-    # Warps, lanes and blocks run in one order for the first case, and in reverse for the second.
-    for backwards, case in zip((False, True), subject.cases(), strict=True):
-        device = HostDevice(backwards)
+    # Warps, lanes and blocks run in one order for one case, and in reverse for the next.
+    for index, case in enumerate(subject.cases()):
+        device = HostDevice(backwards=index % 2 == 1)
         allow(SETUP_SECONDS)
         launcher = device.load(kernel)
         limit = timeout + (subject.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS
         _check_within(limit, device, kernel, launcher, case, subject.tolerance(config, case))
-    if subject.identity == tunable.identity:
-        return "cpu, whole"
-    return f"cpu, smaller shape {subject.identity['input']} and {subject.identity['weight']}"
+    return f"cpu, {extent}"
 
 
 def _list_gpus() -> list[GpuInfo]:
@@ -113,7 +112,7 @@ def claim_gpu(index: int) -> None:
         gpu = Gpu.claim(index)
         _claim = Claim(gpu, CaseStore(gpu, DEVICE_SHARE * gpu.info.target.memory_bytes))
         nvml.driver_version(gpu.info.bus_id)  # starting NVML can take seconds
-        add = BuiltInKernel(BroadcastAdd((64, 1024), (1024,)))
+        add = BuiltInKernel(BroadcastAdd((64, 1024), (1024,)), gpu.info.target)
         kernel, case = add.render(add.default()), add.cases()[0]
         launcher = gpu.load(kernel)
         allow(120)

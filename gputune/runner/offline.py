@@ -37,9 +37,7 @@ class OfflineRunner(Runner):
             except TrialError as error:
                 outcomes[index] = Outcome.of(error)
             else:
-                built.append(
-                    (tunable.estimate(candidate.config, self.target, candidate.binary.usage), index, candidate)
-                )
+                built.append((tunable.estimate(candidate.config, candidate.binary.usage), index, candidate))
         for seconds, index, candidate in sorted(built, key=lambda entry: entry[:2]):
             outcomes[index] = Outcome(seconds)
             if seconds < best:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gputune.backend.gpu import Gpu
+from gputune.core.dtype import FLOAT16, FLOAT32
 from gputune.core.target import Target
-from gputune.core.workload import Conv2d, Dense, Workload
+from gputune.core.workload import Workload
 
 FIRST_TF32_CAPABILITY = 80
 
@@ -39,8 +40,9 @@ class Precision(NamedTuple):
 
     def bearing_on(self, workload: Workload, target: Target) -> "Precision":
         """Without the settings that make no difference to this workload on this GPU."""
-        tf32 = workload.dtype == "float32" and target.capability >= FIRST_TF32_CAPABILITY
-        conv, dense, half = isinstance(workload, Conv2d), isinstance(workload, Dense), workload.dtype == "float16"
+        half = workload.element is FLOAT16
+        tf32 = workload.element is FLOAT32 and target.capability >= FIRST_TF32_CAPABILITY
+        conv, dense = workload.vendor_library == "cudnn", workload.vendor_library == "cublas"
         matters = (conv and tf32, dense and tf32, dense and half, dense and half)
         return Precision(*(allowed and relevant for allowed, relevant in zip(self, matters, strict=True)))
 

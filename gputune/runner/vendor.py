@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gputune.backend.gpu import Gpu, trial_failures
 from gputune.core.analytic import roofline
-from gputune.core.target import Target
+from gputune.core.dtype import FLOAT16
+from gputune.core.kernel import DeviceArray
 from gputune.core.trial import Failure, Outcome, TrialError
-from gputune.core.workload import Conv2d, Dense, Workload
+from gputune.core.workload import OUTPUT, Workload
 from gputune.runner import timing, torch_cuda
 from gputune.runner.check import compare
 from gputune.runner.jobs import Candidate, Contender, Policy, claimed, time_undisturbed
@@ -17,10 +18,7 @@ from gputune.runner.timing import Stopwatch, Timing
 from gputune.runner.torch_cuda import EQUAL, STOCK, Precision
 from gputune.runner.worker import SETUP_SECONDS, allow
 from gputune.templates.built_in import BuiltInKernel
-from gputune.templates.reference import Array
 from gputune.templates.tunable import Case
-
-Implementation = Callable[..., Any]  # takes tensors by buffer name, in PyTorch's logical order of axes
 
 SAMPLES = 21
 # Looser than ours: the libraries round between unfused steps, and may use FFTs.
@@ -57,7 +55,7 @@ def side_by_side(operator: BuiltInKernel, candidates: Sequence[Candidate], polic
         outcomes = [one.outcome(taken[one.watch], note) for one in ours]
     for precision in precisions:
         times = {label: taken[watch] for label, watch in theirs.get(precision, {}).items()}
-        floor = _least_seconds(operator, gpu.info.target, precision, policy.cold)
+        floor = _least_seconds(operator, precision, policy.cold)
         outcomes.append(_fastest(times, floor, problems[precision], outcomes[0]))
     return outcomes
 
@@ -72,11 +70,11 @@ def _fastest(times: Mapping[str, Timing], floor: float, problem: str, ours: Outc
     return Outcome(best.seconds, message=label, spread=best.spread, check=ours.check, gpu=ours.gpu)
 
 
-def _least_seconds(operator: BuiltInKernel, target: Target, precision: Precision, cold: bool) -> float:
+def _least_seconds(operator: BuiltInKernel, precision: Precision, cold: bool) -> float:
     """Warm buffers need not come from DRAM, and TF32 runs on the tensor cores."""
     flops, traffic = operator.least_work
-    dtype = "float16" if precision.conv_tf32 else operator.workload.dtype
-    return max(roofline(flops, traffic if cold else 0, dtype, target), SHORTEST_CALL_SECONDS)
+    dtype = FLOAT16.name if precision.conv_tf32 else operator.workload.dtype
+    return max(roofline(flops, traffic if cold else 0, dtype, operator.target), SHORTEST_CALL_SECONDS)
 
 
 def _import_torch() -> Any:
@@ -88,73 +86,25 @@ def _import_torch() -> Any:
     return torch
 
 
-def implementations(workload: Workload, torch: Any) -> Iterator[tuple[str, Implementation]]:
-    functional = torch.nn.functional
-    activate = {
-        None: lambda y: y,
-        "relu": torch.relu_,
-        "relu6": functools.partial(functional.relu6, inplace=True),
-        "gelu": functional.gelu,
-        "silu": functools.partial(functional.silu, inplace=True),
-    }[workload.activation]
-
-    def finish(y: Any, residual: Any) -> Any:
-        return activate(y if residual is None else y.add_(residual))
-
-    if isinstance(workload, Dense):
-
-        def rows(tensor: Any) -> Any:
-            return tensor.view(-1, tensor.shape[-1])
-
-        yield "linear", lambda x, w, bias=None, residual=None: finish(functional.linear(x, w, bias), residual)
-        if workload.bias and not workload.residual and workload.activation == "relu":
-            yield "fused addmm and relu", lambda x, w, bias: torch._addmm_activation(bias, rows(x), w.t())
-        if workload.residual and not workload.bias:
-            yield "addmm", lambda x, w, residual: activate(torch.addmm(rows(residual), rows(x), w.t()))
-    elif isinstance(workload, Conv2d):
-        top, left, bottom, right = workload.padding
-        even = (top, left) == (bottom, right)
-        settings = (workload.stride, (top, left) if even else (0, 0), workload.dilation, workload.groups)
-
-        def padded(x: Any) -> Any:
-            return x if even else functional.pad(x, (left, right, top, bottom))
-
-        def fused(x: Any, w: Any, bias: Any = None, residual: Any = None) -> Any:
-            if residual is None:
-                return torch.cudnn_convolution_relu(padded(x), w, bias, *settings)
-            return torch.cudnn_convolution_add_relu(padded(x), w, residual, 1.0, bias, *settings)
-
-        yield (
-            "conv2d",
-            lambda x, w, bias=None, residual=None: finish(functional.conv2d(padded(x), w, bias, *settings), residual),
-        )
-        if workload.activation == "relu":
-            yield "fused cudnn_convolution", fused
-    else:
-        yield "add", lambda x, w: activate(x + w)
-
-
 def _watches(
     gpu: Gpu, torch: Any, workload: Workload, case: Case, precision: Precision, policy: Policy
 ) -> tuple[dict[str, Stopwatch], str]:
     """A stopwatch for each call and layout that works and is right, and what went wrong with the last that did not."""
-    tolerance = SHORT_TOLERANCE if workload.dtype == "float16" or precision.conv_tf32 else TOLERANCE
+    tolerance = SHORT_TOLERANCE if workload.element.is_narrow or precision.conv_tf32 else TOLERANCE
     checked = gpu.empty(workload.output, workload.dtype)
+    result = torch.from_dlpack(checked).permute(workload.pytorch_axes(OUTPUT) or tuple(range(checked.ndim)))
     watches, problem = {}, ""
-    for layout in ("NCHW", "NHWC") if isinstance(workload, Conv2d) else ("",):
+    for layout in ("NCHW", "NHWC") if workload.pytorch_axes(OUTPUT) else ("",):
         sets = _tensor_sets(gpu, torch, workload, case, layout, policy.cold)
-        for label, implementation in implementations(workload, torch):
+        for label, implementation in workload.vendor_calls(torch):
             outputs: dict[int, Any] = {}  # kept, so that they rotate like ours
 
-            def call(
-                index: int, run: Implementation = implementation, kept: dict[int, Any] = outputs, sets: Any = sets
-            ) -> None:
+            def call(index: int, run: Any = implementation, kept: dict[int, Any] = outputs, sets: Any = sets) -> None:
                 kept[index] = run(**sets[index])
 
             try:
                 call(0)
-                result = outputs[0].permute(0, 2, 3, 1) if getattr(workload, "channels_last", False) else outputs[0]
-                torch.from_dlpack(checked).copy_(result.reshape(workload.output))
+                result.copy_(outputs[0].reshape(result.shape))
                 compare(gpu, checked, case, tolerance)
                 calls = [functools.partial(call, index) for index in range(len(sets))]
                 watches[f"{label} {layout}".strip()] = Stopwatch(
@@ -171,17 +121,14 @@ def _tensor_sets(
     """The inputs in the layout that the vendor is to use. Converting them is not timed."""
     arrays = {}
     for name, values in case.inputs.items():
-        stored: Array = values
-        if layout and values.ndim == 4:
-            if getattr(workload, "channels_last", False):
-                stored = values.transpose((3, 2, 0, 1) if name == "w" else (0, 3, 1, 2))
-            stored = stored.transpose(0, 2, 3, 1) if layout == "NHWC" else stored
-        arrays[name] = gpu.put(stored)
+        if axes := workload.pytorch_axes(name):
+            values = values.transpose(axes).transpose((0, 2, 3, 1) if layout == "NHWC" else (0, 1, 2, 3))
+        arrays[name] = gpu.put(values)
 
-    def tensor(array: Any) -> Any:
+    def tensor(name: str, array: DeviceArray) -> Any:
         shared = torch.from_dlpack(array)
-        return shared.permute(0, 3, 1, 2) if layout == "NHWC" and array.ndim == 4 else shared
+        return shared.permute(0, 3, 1, 2) if layout == "NHWC" and workload.pytorch_axes(name) else shared
 
     # The output counts towards what evicts a set from L2.
-    arrays["y"] = gpu.empty(workload.output, workload.dtype)
-    return [{name: tensor(copies[name]) for name in case.inputs} for copies in timing.rotation(gpu, arrays, cold)]
+    arrays[OUTPUT] = gpu.empty(workload.output, workload.dtype)
+    return [{name: tensor(name, each[name]) for name in case.inputs} for each in timing.rotation(gpu, arrays, cold)]

@@ -56,6 +56,12 @@ class RunLog:
         if len(self._unsaved) >= MOST_UNSAVED or time.monotonic() - self._saved_at > SAVE_SECONDS:
             self.save()
 
+    def adopt(self, records: Table) -> None:
+        """Adds records that count as earlier ones."""
+        if self._file:
+            self._file.publish(records)
+        self.earlier.absorb(records)
+
     def save(self) -> None:
         if self._file and self._unsaved:
             self._file.append(self._unsaved)

@@ -11,16 +11,14 @@ from gputune.core.analytic import Work
 from gputune.core.kernel import Kernel, Usage
 from gputune.core.space import Config, Space
 from gputune.core.target import Target
-from gputune.templates.reference import Array
-
-Tolerance = tuple[float, float]  # relative, absolute
+from gputune.core.workload import Array, Tolerance
 
 
 @dataclass(frozen=True)
 class Case:
     inputs: Mapping[str, Array]
     expected: Array  # float64
-    integers: bool = False  # the inputs are small multiples of a power of two, so sums have no rounding error
+    integers: bool = False  # as in CheckInputs
 
     @property
     def nbytes(self) -> int:
@@ -30,16 +28,21 @@ class Case:
 class Tunable(ABC):
     name: str  # a C identifier
     identity: dict[str, Any]  # the `workload` of records and manifests
+    target: Target
     flops: float
     family: str | None = None  # those of one family can reach about the same FLOP/s
 
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """A hash of the template's source. Trials count towards a budget only while it stays the same."""
+        """The `template` of records and manifests."""
+
+    def is_unchanged(self, template: str, config: Config) -> bool:
+        """Whether the config's kernel is still what it was under that fingerprint, so that its trial counts."""
+        return template == self.fingerprint
 
     @abstractmethod
-    def space(self, target: Target) -> Space: ...
+    def space(self) -> Space: ...
 
     @abstractmethod
     def default(self) -> Config: ...
@@ -54,17 +57,17 @@ class Tunable(ABC):
     def tolerance(self, config: Config, case: Case) -> Tolerance: ...
 
     @abstractmethod
-    def work(self, config: Config, target: Target) -> list[Work]:
+    def work(self, config: Config) -> list[Work]:
         """A description of each launch that runs on every call."""
 
     @abstractmethod
-    def roofline(self, target: Target) -> float: ...
+    def roofline(self) -> float: ...
 
-    def smaller(self) -> "Tunable":
-        """A stand-in that takes the same configs and is quick to run on a CPU."""
-        return self
+    def smaller(self) -> tuple["Tunable", str]:
+        """A stand-in that takes the same configs and is quick to run on a CPU, and how much of the task that is."""
+        return self, "whole"
 
-    def compiled_work(self, config: Config, target: Target, usage: Mapping[str, Usage]) -> list[Work]:
+    def compiled_work(self, config: Config, usage: Mapping[str, Usage]) -> list[Work]:
         """`work`, with the compiler's figures in place of guesses."""
         figures = [usage[launch.entry] for launch in self.render(config).launches if not launch.once]
         return [
@@ -74,19 +77,19 @@ class Tunable(ABC):
                 spill_bytes=used.spill_bytes,
                 shared_bytes=work.shared_bytes + used.static_shared_bytes,
             )
-            for work, used in zip(self.work(config, target), figures, strict=True)
+            for work, used in zip(self.work(config), figures, strict=True)
         ]
 
-    def features(self, config: Config, target: Target) -> dict[str, float]:
+    def features(self, config: Config) -> dict[str, float]:
         """Figures that mean the same for any shape and device, for the cost model to learn across tasks."""
-        launches = self.work(config, target)
-        times = [analytic.estimate(work, target) for work in launches]
+        launches = self.work(config)
+        times = [analytic.estimate(work, self.target) for work in launches]
         main = launches[times.index(max(times))]
         multiplies = main.fmas + main.tensor_fmas / 8 + 1
         return {
-            "log slowdown": math.log(sum(times) / (self.roofline(target) + analytic.LAUNCH_SECONDS)),
-            "log blocks per SM": math.log(main.blocks / target.sms),
-            "resident warps": analytic.occupancy(main, target) * main.threads / 32,
+            "log slowdown": math.log(sum(times) / (self.roofline() + analytic.LAUNCH_SECONDS)),
+            "log blocks per SM": math.log(main.blocks / self.target.sms),
+            "resident warps": analytic.occupancy(main, self.target) * main.threads / 32,
             "launches": len(launches),
             "threads": main.threads,
             "registers": main.registers,
@@ -95,6 +98,6 @@ class Tunable(ABC):
             "log cache intensity": math.log((main.cache_bytes + 1) / (multiplies * main.threads)),
         }
 
-    def estimate(self, config: Config, target: Target, usage: Mapping[str, Usage] | None = None) -> float:
-        launches = self.compiled_work(config, target, usage) if usage else self.work(config, target)
-        return max(sum(analytic.estimate(work, target) for work in launches), self.roofline(target))
+    def estimate(self, config: Config, usage: Mapping[str, Usage] | None = None) -> float:
+        launches = self.compiled_work(config, usage) if usage else self.work(config)
+        return max(sum(analytic.estimate(work, self.target) for work in launches), self.roofline())

@@ -20,8 +20,8 @@ from gputune.core.errors import InputError
 from gputune.core.kernel import Buffer, Kernel, identifier
 from gputune.core.space import Config, Space
 from gputune.core.target import Target
-from gputune.templates.reference import Array
-from gputune.templates.tunable import Case, Tolerance, Tunable
+from gputune.core.workload import Array, Tolerance
+from gputune.templates.tunable import Case, Tunable
 
 _pickling = threading.Lock()  # cloudpickle's registry is global
 
@@ -51,8 +51,9 @@ class Template(ABC):
 
 
 class UserKernel(Tunable):
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, target: Target) -> None:
         self.template = template
+        self.target = target
         self.name = identifier("a template's name", getattr(template, "name", None))
         self.identity = {"op": "custom", "name": self.name}
         for member in ("flops", "rtol", "atol"):
@@ -64,7 +65,7 @@ class UserKernel(Tunable):
             raise InputError(f"template {self.name} needs a `space`, and a `default` config that lies in it")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._pickled, self.fingerprint)
+        return _unpickled, (self._pickled, self.target, self.fingerprint)
 
     @cached_property
     def _pickled(self) -> bytes:
@@ -87,7 +88,7 @@ class UserKernel(Tunable):
                     parts.append(inspect.getsource(getattr(template, name)))
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
-    def space(self, target: Target) -> Space:
+    def space(self) -> Space:
         return self.template.space
 
     def default(self) -> Config:
@@ -122,7 +123,7 @@ class UserKernel(Tunable):
     def tolerance(self, config: Config, case: Case) -> Tolerance:
         return self.template.rtol, self.template.atol
 
-    def work(self, config: Config, target: Target) -> list[Work]:
+    def work(self, config: Config) -> list[Work]:
         """All that the launches reveal: each moves its buffers once, spread evenly over its threads."""
         try:
             kernel = self.render(config)
@@ -149,15 +150,15 @@ class UserKernel(Tunable):
             described.append(work)
         return described
 
-    def roofline(self, target: Target) -> float:
-        return analytic.roofline(self.flops, self._output.nbytes, self._output.dtype, target)
+    def roofline(self) -> float:
+        return analytic.roofline(self.flops, self._output.nbytes, self._output.dtype, self.target)
 
     @cached_property
     def _output(self) -> Buffer:
         return self.render(self.default()).output
 
 
-def _unpickled(data: bytes, fingerprint: str) -> UserKernel:
-    kernel = UserKernel(cloudpickle.loads(data))
+def _unpickled(data: bytes, target: Target, fingerprint: str) -> UserKernel:
+    kernel = UserKernel(cloudpickle.loads(data), target)
     kernel.fingerprint = fingerprint  # a worker may lack the source file
     return kernel

@@ -1,43 +1,41 @@
 """A variant is one way to compute an operator: a CUDA file, its knobs and their rules."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 from gputune.core.analytic import Work
 from gputune.core.kernel import Kernel
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.workload import Workload
+from gputune.templates.fingerprint import fingerprint_of
 
-W = TypeVar("W", bound=Workload)
 Rule = Callable[..., bool]  # its parameters are named after the knobs that it judges
 
 
-class Variant(ABC, Generic[W]):
-    def __init__(self, workload: W) -> None:
+class Variant(ABC):
+    def __init__(self, workload: Workload, target: Target) -> None:
         self.workload = workload
+        self.target = target
 
     @property
     @abstractmethod
     def name(self) -> str: ...
 
     def applies(self) -> bool:
+        """To this workload, on this target."""
         return True
-
-    @property
-    @abstractmethod
-    def text(self) -> str:
-        """The CUDA source, without the preamble."""
 
     @abstractmethod
     def knobs(self) -> Mapping[str, Sequence[Any]]: ...
 
-    def rules(self, target: Target) -> list[Rule]:
+    def rules(self) -> list[Rule]:
         """What a config needs in order to compile and be right."""
         return []
 
-    def pruning(self, target: Target) -> list[Rule]:
+    def pruning(self) -> list[Rule]:
         """What a config needs to have a chance of winning."""
         return []
 
@@ -46,14 +44,14 @@ class Variant(ABC, Generic[W]):
         return False
 
     def default(self) -> Config | None:
-        """A config that is valid on every target, if this variant is a sound choice without tuning."""
+        """A config that is valid on the target, if this variant is a sound choice without tuning."""
         return None
 
     @abstractmethod
     def render(self, config: Config) -> Kernel: ...
 
     @abstractmethod
-    def work(self, config: Config, target: Target) -> list[Work]:
+    def work(self, config: Config) -> list[Work]:
         """A description of each launch that runs on every call."""
 
     def error_gain(self, config: Config) -> float:
@@ -63,11 +61,19 @@ class Variant(ABC, Generic[W]):
     def fewest_flops(self) -> float:
         return self.workload.flops
 
-    def configs(self, target: Target) -> list[Config]:
-        found = combinations(self.knobs(), self.rules(target) + self.pruning(target))
+    def probes(self) -> list[Config]:
+        """Configs that between them show all that the variant renders. They need not be valid or fast."""
+        return [{knob: values[end] for knob, values in self.knobs().items()} for end in (0, -1)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.render(dict(sorted(probe.items()))) for probe in self.probes())
+
+    def configs(self) -> list[Config]:
+        found = combinations(self.knobs(), self.rules() + self.pruning())
         return [{"variant": self.name} | config for config in found]
 
-    def problem(self, config: Config, target: Target) -> str | None:
+    def problem(self, config: Config) -> str | None:
         """Why the config is not valid, or None. A valid config may still be pruned from the space."""
         knobs = self.knobs()
         if set(config) != {"variant", *knobs}:
@@ -75,16 +81,16 @@ class Variant(ABC, Generic[W]):
         for knob, values in knobs.items():
             if config[knob] not in values:
                 return f"{knob} must be one of {list(values)}"
-        for rule in self.rules(target):
-            given = {knob: config[knob] for knob in _parameters(rule)}
+        for rule in self.rules():
+            given = {knob: config[knob] for knob in _parameters(rule, knobs)}
             if not rule(**given):
-                return f"{given} is not possible for this layer on {target.name}"
+                return f"{given} is not possible for this layer on {self.target.name}"
         return None
 
 
 def combinations(knobs: Mapping[str, Sequence[Any]], rules: Iterable[Rule]) -> list[Config]:
     """The configs that pass. Each rule is applied as soon as its knobs have values, which cuts whole branches."""
-    waiting = [(rule, _parameters(rule)) for rule in rules]
+    waiting = [(rule, _parameters(rule, knobs)) for rule in rules]
     configs: list[Config] = [{}]
     bound = set()
     for knob, values in knobs.items():
@@ -101,14 +107,12 @@ def widest(run: int, most: int) -> int:
     return min(run & -run, most)
 
 
-def vector_widths(workload: Workload) -> tuple[int, ...]:
-    """Elements in one access, up to 16 bytes."""
-    return (1, 2, 4, 8) if workload.dtype == "float16" else (1, 2, 4)
-
-
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _parameters(rule: Rule) -> tuple[str, ...]:
-    return rule.__code__.co_varnames[: rule.__code__.co_argcount]
+def _parameters(rule: Rule, knobs: Collection[str]) -> tuple[str, ...]:
+    names = rule.__code__.co_varnames[: rule.__code__.co_argcount]
+    if not names or not all(name in knobs for name in names):
+        raise TypeError(f"the rule {rule.__qualname__} takes {list(names)}, but the knobs are {', '.join(knobs)}")
+    return names

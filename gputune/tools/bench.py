@@ -53,7 +53,7 @@ def bench(tasks: Sequence[Task], records: PathLike | None, options: RunnerOption
         try:
             for task in tasks:
                 assert isinstance(task.workload, Workload)
-                operator = BuiltInKernel(task.workload)
+                operator = BuiltInKernel(task.workload, runner.target)
                 try:
                     times = _times(runner, operator, task, winners.get(to_json(operator.identity)), run_log)
                 except TrialError as error:
@@ -64,7 +64,7 @@ def bench(tasks: Sequence[Task], records: PathLike | None, options: RunnerOption
                     workload=operator.identity,
                     device=origin.device,
                     evidence=origin.evidence,
-                    roofline=operator.roofline(runner.target),
+                    roofline=operator.roofline(),
                     **times,
                 )
         finally:
@@ -79,7 +79,7 @@ def _times(
     default = runner.start_build(operator, operator.default())()
     winner = series.winner if series else None
     if runner.devices is None:
-        estimate = operator.estimate(default.config, runner.target, default.binary.usage)
+        estimate = operator.estimate(default.config, default.binary.usage)
         return {"tuned": winner and winner.seconds, "default": estimate}
     candidates = [default]
     if series and winner:

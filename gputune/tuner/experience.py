@@ -1,15 +1,14 @@
 """Connects each task to the trials that it can learn from: the run's other tasks, and older records."""
 
-import functools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from gputune.core.space import Config, config_from_key
-from gputune.core.workload import OPERATORS, workload_from_dict
 from gputune.search.protocol import Experience
 from gputune.store.series import Series
 from gputune.templates.built_in import BuiltInKernel
+from gputune.templates.ops import OPERATORS, workload_from_dict
 from gputune.tuner.state import TaskState
 
 MOST_TRIALS = 2000  # from one series: its best, and an even spread of the rest
@@ -30,9 +29,9 @@ def share_experience(states: Sequence[TaskState], older: Sequence[Series]) -> No
         kind = _kind(op, {knob for config, _ in trials for knob in config})
         experience = Experience(None, trials)
         if op in OPERATORS:
-            operator, target = BuiltInKernel(workload_from_dict(series.workload)), series.target
-            valid = [trial for trial in trials if operator.problem(trial[0], target) is None]
-            experience = Experience(functools.partial(operator.features, target=target), valid)
+            operator = BuiltInKernel(workload_from_dict(series.workload), series.target)
+            valid = [trial for trial in trials if operator.problem(trial[0]) is None]
+            experience = Experience(operator.features, valid)
         for state in states:
             same_task = series.workload == state.identity
             if same_task or kinds[state] == kind:

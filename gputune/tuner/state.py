@@ -1,6 +1,5 @@
 """One task's state during a run: what has been tried, what stands as best, and whether to go on."""
 
-import functools
 import math
 import numbers
 import random
@@ -35,7 +34,7 @@ def base_record(tunable: Tunable, layers: Sequence[str], count: int, runner: Run
         cache=origin.cache,
         layers=to_json(list(layers)),
         count=count,
-        roofline=tunable.roofline(runner.target),
+        roofline=tunable.roofline(),
         default_config=config_key(tunable.default()),
         target=runner.target.name,
         hardware=to_json(asdict(runner.target)),
@@ -62,17 +61,14 @@ class TaskState:
             self.search = SearchTask(self.name, first.space, random.Random())
         else:
             assert runner is not None
-            tunable = self.tunable = tunable_of(first.workload)
+            tunable = self.tunable = tunable_of(first.workload, runner.target)
             self.identity = tunable.identity
             layers = dict.fromkeys(
                 layer for task in tasks if isinstance(task, Task) for layer in (task.name, *task.layers)
             )
             self.base = base_record(tunable, list(layers), count, runner)
-            estimate = functools.partial(tunable.estimate, target=runner.target)
-            describe = functools.partial(tunable.features, target=runner.target)
-            self.search = SearchTask(
-                self.name, tunable.space(runner.target), random.Random(), estimate, _own=Experience(describe)
-            )
+            own = Experience(tunable.features)
+            self.search = SearchTask(self.name, tunable.space(), random.Random(), tunable.estimate, _own=own)
             self.progress = Progress(self.name, count, tunable.flops, tunable.family, self.base.roofline)
         self._seed = seed
         self.search.rng.seed(f"{seed} {self.base.workload}")

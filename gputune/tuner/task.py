@@ -6,6 +6,7 @@ from typing import Any
 
 from gputune.core.errors import InputError, whole_number
 from gputune.core.space import Config, Space
+from gputune.core.target import Target, find_target
 from gputune.core.workload import Workload
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.tunable import Tunable
@@ -39,7 +40,7 @@ class Task:
         if not isinstance(self.workload, Workload | Template):
             raise InputError(f"a task needs a workload or a Template, not {self.workload!r}")
         object.__setattr__(self, "count", _count(self.count))
-        object.__setattr__(self, "name", self.name or tunable_of(self.workload).name)
+        object.__setattr__(self, "name", self.name or tunable_of(self.workload, find_target(None)).name)
         object.__setattr__(self, "layers", tuple(self.layers) or (self.name,))
         for name in (self.name, *self.layers):
             _text("a task's name", name)
@@ -82,8 +83,8 @@ class TaskList(list[Task]):
         self.untuned = list(untuned)
 
 
-def tunable_of(workload: Workload | Template) -> Tunable:
-    return BuiltInKernel(workload) if isinstance(workload, Workload) else UserKernel(workload)
+def tunable_of(workload: Workload | Template, target: Target) -> Tunable:
+    return BuiltInKernel(workload, target) if isinstance(workload, Workload) else UserKernel(workload, target)
 
 
 def task_list(tasks: object) -> list[Task | FunctionTask]:

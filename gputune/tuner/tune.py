@@ -22,6 +22,7 @@ from gputune.search.shortlist import Shortlist
 from gputune.store.file import path_list, read_records
 from gputune.store.log import RunLog
 from gputune.store.series import Series, all_series
+from gputune.tuner.carry import carried_over
 from gputune.tuner.experience import share_experience
 from gputune.tuner.loop import Limits, TuningLoop
 from gputune.tuner.result import Event, TuneResult
@@ -94,7 +95,7 @@ def tune(
             kernel_runner = start_runner(options)
             cleanup.callback(kernel_runner.close)
         run_log = RunLog(records)
-        states = _states(groups, kernel_runner, strategy, seed, all_series(run_log.earlier), older)
+        states = _states(groups, kernel_runner, strategy, seed, run_log, older)
         if trials is None and time_limit is None:
             trials = sum(ESTIMATED_TRIALS if state.base.evidence == ESTIMATED else MEASURED_TRIALS for state in states)
         limits = Limits(trials, deadline, batch_size, early_stopping, task_early_stopping)
@@ -138,7 +139,7 @@ def _states(
     runner: Runner | None,
     strategy: str | Strategy,
     seed: int,
-    recorded: Sequence[Series],
+    run_log: RunLog,
     older: Sequence[Series],
 ) -> list[TaskState]:
     searcher = STRATEGIES[strategy]() if isinstance(strategy, str) else strategy
@@ -147,6 +148,10 @@ def _states(
     states = [
         TaskState(group, runner, kernel_searcher if isinstance(group[0], Task) else searcher, seed) for group in groups
     ]
+    recorded = all_series(run_log.earlier)
+    if len(copies := carried_over(recorded, [(state.base, state.tunable) for state in states if state.tunable])):
+        run_log.adopt(copies)
+        recorded = all_series(run_log.earlier)
     unclaimed = {series.key: series for series in recorded}
     for state in states:
         if series := unclaimed.pop(state.key, None):

@@ -17,7 +17,7 @@ from gputune.backend.device import Device
 from gputune.core.errors import Error
 from gputune.core.kernel import Kernel, Launch, Launcher
 from gputune.core.trial import Failure, TrialError
-from gputune.templates.reference import Array
+from gputune.core.workload import Array
 
 FOLDER = Path(__file__).parent
 MAX_BUFFERS = 32

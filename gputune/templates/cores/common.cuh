@@ -1,15 +1,7 @@
-// Element types, vectors and index arithmetic.
+// Vectors and index arithmetic.
 #include "cores/hardware.cuh"
 
 #define UNROLL _Pragma("unroll")
-
-struct f16 { unsigned short bits; };
-
-#if HALF
-using scalar_t = f16;
-#else
-using scalar_t = float;
-#endif
 
 // N elements that move in one access, and are computed with as floats.
 template <class T, int N>
@@ -20,25 +12,7 @@ struct alignas(4 * N) Vec {
     DEVICE void set(int i, float value) { items[i] = value; }
 };
 
-// Halves stay in pairs, or the compiler would give each a register of its own.
-template <int N>
-struct alignas(2 * N) Vec<f16, N> {
-    static constexpr int SIZE = N;
-    unsigned pairs[N / 2];
-    DEVICE float get(int i) const { return half_to_float((unsigned short)(pairs[i / 2] >> (i % 2 * 16))); }
-    DEVICE void set(int i, float value) {
-        const unsigned bits = float_to_half(value);
-        pairs[i / 2] = i % 2 ? (pairs[i / 2] & 0xffffu) | bits << 16 : (pairs[i / 2] & 0xffff0000u) | bits;
-    }
-};
-
-template <>
-struct Vec<f16, 1> {
-    static constexpr int SIZE = 1;
-    unsigned short bits;
-    DEVICE float get(int) const { return half_to_float(bits); }
-    DEVICE void set(int, float value) { bits = float_to_half(value); }
-};
+#include DTYPE_HEADER
 
 template <class T>
 DEVICE float load_float(const T* from, bool active = true) { return load<Vec<T, 1>>(from, active).get(0); }

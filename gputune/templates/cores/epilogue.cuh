@@ -21,18 +21,7 @@
 #define EPILOGUE_PARAMS BIAS_PARAM RESIDUAL_PARAM scalar_t* __restrict__ y
 #define EPILOGUE Epilogue{BIAS_ARG, RESIDUAL_ARG, y}
 
-enum class Activation { none, relu, relu6, gelu, silu };
-
-// Comparisons let a NaN through, where fmaxf would erase it.
-DEVICE float activate(float v) {
-    switch (Activation::ACTIVATION) {
-        case Activation::relu: return v < 0.0f ? 0.0f : v;
-        case Activation::relu6: return v < 0.0f ? 0.0f : v > 6.0f ? 6.0f : v;
-        case Activation::gelu: return 0.5f * v * (1.0f + erff(v * 0.70710678f));
-        case Activation::silu: return v / (1.0f + expf(-v));
-        default: return v;
-    }
-}
+DEVICE float activate(float v) { return ACTIVATION; }
 
 struct Epilogue {
     const scalar_t* bias;

@@ -3,58 +3,56 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from gputune.core.analytic import Work
 from gputune.core.kernel import Buffer, Launch
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.templates.cores import main_loop
+from gputune.templates.cores.core import Core
 from gputune.templates.cores.main_loop import Product, Tiling
-from gputune.templates.source import epilogue_args, flat_launch
-from gputune.templates.variant import Rule, Variant, W
+from gputune.templates.source import flat_launch
+from gputune.templates.variant import Rule, Variant
+from gputune.templates.weighted import Weighted
 
 
-class Gemm(Variant[W]):
-    """The core is simt for float32, and wmma or mma for float16."""
+class Gemm(Variant):
+    workload: Weighted
 
-    file: ClassVar[str]
-
-    def __init__(self, workload: W, core: str) -> None:
-        super().__init__(workload)
+    def __init__(self, workload: Weighted, target: Target, core: Core) -> None:
+        super().__init__(workload, target)
         self.core = core
 
     @property
     def name(self) -> str:
-        return self.core
+        return self.core.name
 
     @property
     @abstractmethod
     def product(self) -> Product: ...
 
     def applies(self) -> bool:
-        return (self.core == "simt") == (self.workload.dtype == "float32")
-
-    @property
-    def text(self) -> str:
-        return main_loop.loop_text(self.file, self.core)
+        return self.core.serves(self.workload.element, self.target)
 
     def knobs(self) -> Mapping[str, Sequence[Any]]:
-        return main_loop.loop_knobs(self.core)
+        return main_loop.loop_knobs(self.core, self.workload.element)
 
-    def rules(self, target: Target) -> list[Rule]:
-        return main_loop.loop_rules(self.product, target)
+    def rules(self) -> list[Rule]:
+        return main_loop.loop_rules(self.product, self.target)
 
-    def pruning(self, target: Target) -> list[Rule]:
-        return main_loop.loop_pruning(self.product, target)
+    def pruning(self) -> list[Rule]:
+        return main_loop.loop_pruning(self.product, self.target)
 
     def default(self) -> Config | None:
-        # mma.sync depends on fragment layouts, which WMMA does not.
-        return None if self.core == "mma" else main_loop.loop_default(self.product)
+        return main_loop.loop_default(self.product) if self.core.can_be_default else None
+
+    def probes(self) -> list[Config]:
+        return main_loop.loop_probes(self.core)
 
     def launches(self, loop: Tiling, operands: tuple[str, str]) -> tuple[list[Launch], list[Buffer]]:
         """The launches, and the scratch buffers that they need."""
-        name, finish = self.workload.name, epilogue_args(self.workload)
+        name, finish = self.workload.name, self.workload.epilogue_args
         if loop.split_k == 1:
             return [loop.launch(name, operands + finish)], []
         outputs = loop.product.outputs
@@ -64,15 +62,15 @@ class Gemm(Variant[W]):
         ]
         return launches, [Buffer("partials", "float32", (loop.split_k, outputs), "scratch")]
 
-    def work(self, config: Config, target: Target) -> list[Work]:
+    def work(self, config: Config) -> list[Work]:
         loop = Tiling(self.product, config)
         outputs, vec = loop.product.outputs, loop.write_vec
         finish_bytes = self.workload.itemsize * (1 + self.workload.residual)
         if loop.split_k == 1:
-            work = loop.work(target, finish_bytes)
+            work = loop.work(self.target, finish_bytes)
             return [replace(work, memory_bytes=work.memory_bytes + outputs * finish_bytes)]
-        work = loop.work(target, 4)
-        spilled = main_loop.spilled_to_memory(4 * outputs * loop.split_k, target)
+        work = loop.work(self.target, 4)
+        spilled = main_loop.spilled_to_memory(4 * outputs * loop.split_k, self.target)
         accesses = loop.split_k + 1 + self.workload.residual
         reduce = main_loop.flat_work(
             outputs // vec, accesses, 4 * vec, spilled + outputs * finish_bytes, 30 + accesses * (vec + 2)

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gputune.core.analytic import Work, register_cap
+from gputune.core.dtype import DType
 from gputune.core.kernel import REGISTERS_PER_SM, Launch
 from gputune.core.space import Config
 from gputune.core.target import Target
-from gputune.templates.source import FLAT_THREADS, expand
+from gputune.templates.cores.core import Core
+from gputune.templates.source import FLAT_THREADS
 from gputune.templates.variant import Rule, ceil_div, widest
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-# The sums that a core hands to the epilogue side by side, and the first GPU generation that has it.
-WRITE_RUN = {"simt": 4, "wmma": 4, "mma": 2}
-FIRST_CAPABILITY = {"simt": 70, "wmma": 70, "mma": 80}
 
 
 class Operand(NamedTuple):
@@ -30,7 +29,8 @@ class Operand(NamedTuple):
 class Product:
     """groups × (m × k by k × n), on one kind of core."""
 
-    core: str
+    core: Core
+    dtype: DType
     groups: int
     m: int
     n: int
@@ -41,7 +41,7 @@ class Product:
 
     @property
     def itemsize(self) -> int:
-        return 4 if self.core == "simt" else 2
+        return self.dtype.itemsize
 
     @property
     def outputs(self) -> int:
@@ -51,21 +51,16 @@ class Product:
         return self.groups * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
 
 
-def loop_text(file: str, core: str) -> str:
-    return expand(file, (("CORE_HEADER", f"cores/{core}.cuh"),))
-
-
-def loop_knobs(core: str, splits: Sequence[int] = SPLITS) -> dict[str, Sequence[Any]]:
-    simt = core == "simt"
-    blocks, warps = (16, 32, 64, 128, 256), (8, 16, 32, 64) if simt else (16, 32, 64)
+def loop_knobs(core: Core, dtype: DType, splits: Sequence[int] = SPLITS) -> dict[str, Sequence[Any]]:
+    blocks = (16, 32, 64, 128, 256)
     return {
         "block_m": blocks,
         "block_n": blocks,
-        "warp_m": warps,
-        "warp_n": warps,
-        **({"thread_m": (2, 4, 8, 16), "thread_n": (2, 4, 8)} if simt else {}),
-        "block_k": (8, 16, 32) if simt else (16, 32, 64),
-        "vector": (1, 2, 4) if simt else (1, 2, 4, 8),
+        "warp_m": core.warp_sizes,
+        "warp_n": core.warp_sizes,
+        **core.own_knobs,
+        "block_k": core.depths,
+        "vector": dtype.vector_widths,
         "stages": (1, 2, 3, 4),  # 2 prefetches through registers; more use cp.async
         "split_k": splits,
         "swizzle": (1, 8),
@@ -77,36 +72,27 @@ def loop_default(product: Product) -> Config:
     size = next(
         (size for size in (128, 64) if product.blocks(size, size) >= 80 and min(product.m, product.n) >= size), 32
     )
-    if product.core == "simt":
-        warp_m, warp_n, thread = {128: (32, 64, 8), 64: (16, 32, 4), 32: (16, 32, 4)}[size]
-        tiles = {"warp_m": warp_m, "warp_n": warp_n, "thread_m": thread, "thread_n": thread, "block_k": 8}
-    else:
-        size = min(size, 64)
-        tiles = {"warp_m": size // 2, "warp_n": size // 2, "block_k": 32}
-    blocks = product.blocks(size, size)
+    tiles = product.core.default_tiles(size)
+    blocks = product.blocks(tiles["block_m"], tiles["block_n"])
     split = max(
         split for split in (1, 2, 4, 8, 16) if split == 1 or (blocks * split <= 320 and product.k >= 256 * split)
     )
-    return {
-        "block_m": size,
-        "block_n": size,
-        **tiles,
-        "vector": _widest_vector(product),
-        "stages": 2,
-        "split_k": split,
-        "swizzle": 1,
-    }
+    return tiles | {"vector": _widest_vector(product), "stages": 2, "split_k": split, "swizzle": 1}
+
+
+def loop_probes(core: Core, split: int = 3) -> list[Config]:
+    """Each kind of pipeline, with and without a split, on blocks that are and are not square."""
+    rest = ("block_n", "vector", "stages", "split_k", "swizzle")
+    rows = ((32, (32, 1, 1, 1, 1)), (64, (128, 4, 2, split, 8)), (128, (256, 4, 2, 1, 1)), (64, (32, 2, 4, split, 1)))
+    return [core.default_tiles(size) | dict(zip(rest, values, strict=True)) for size, values in rows]
 
 
 def loop_rules(product: Product, target: Target) -> list[Rule]:
     def warps_fill_block(block_m: int, block_n: int, warp_m: int, warp_n: int) -> bool:
         return block_m >= warp_m and block_n >= warp_n and _threads(block_m, block_n, warp_m, warp_n) <= 512
 
-    def threads_fill_warp(warp_m: int, warp_n: int, thread_m: int, thread_n: int) -> bool:
-        return warp_m * warp_n == 32 * thread_m * thread_n and warp_m > thread_m and warp_n >= thread_n
-
     def gpu_has_instructions(stages: int) -> bool:
-        return target.capability >= max(FIRST_CAPABILITY[product.core], 80 if stages > 2 else 0)
+        return stages <= 2 or target.capability >= 80
 
     def copies_are_words(vector: int, stages: int) -> bool:
         return stages <= 2 or min(_vectors(product, vector, stages)) * product.itemsize >= 4
@@ -114,12 +100,10 @@ def loop_rules(product: Product, target: Target) -> list[Rule]:
     def stages_fit(block_m: int, block_n: int, block_k: int, vector: int, stages: int) -> bool:
         return _stage_bytes(product, block_m, block_n, block_k, vector, stages) * stages <= target.shared_per_block
 
-    rules: list[Rule] = [warps_fill_block, gpu_has_instructions, copies_are_words, stages_fit]
-    return [*rules, threads_fill_warp] if product.core == "simt" else rules
+    return [warps_fill_block, gpu_has_instructions, copies_are_words, stages_fit, *product.core.rules()]
 
 
 def loop_pruning(product: Product, target: Target) -> list[Rule]:
-    simt = product.core == "simt"
     full_vector = _widest_vector(product)
     fills_gpu = product.blocks(128, 128) >= 4 * target.sms
     operand_bytes = (product.a.elements + product.b.elements) * product.itemsize
@@ -139,20 +123,16 @@ def loop_pruning(product: Product, target: Target) -> list[Rule]:
             warp_m, warp_n
         )
 
-    def square_lanes(warp_m: int, thread_m: int, thread_n: int) -> bool:
-        return warp_m // thread_m in (4, 8) and thread_n <= thread_m <= 2 * thread_n
-
     def light_staging(block_m: int, block_n: int, warp_m: int, warp_n: int, block_k: int) -> bool:
         threads = _threads(block_m, block_n, warp_m, warp_n)
         words = sum(
             rows * block_k / threads * (product.itemsize / 4 if operand.run % 2 == 0 else 1)
             for rows, operand in ((block_m, product.a), (block_n, product.b))
         )
-        sums = warp_m * warp_n // 32
-        return words <= (16 if simt and sums >= 64 else 32)
+        return words <= product.core.most_staged_words(warp_m * warp_n // 32)
 
     def depth_suits_size(block_k: int) -> bool:
-        return block_k == (8 if simt else 16) or ceil_div(product.k, block_k) * block_k <= 1.25 * product.k
+        return block_k == product.core.depths[0] or ceil_div(product.k, block_k) * block_k <= 1.25 * product.k
 
     def wide_accesses(block_m: int, block_n: int, warp_m: int, warp_n: int, block_k: int, vector: int) -> bool:
         # Narrower vectors only pay where a tile is too small to give each thread a wide one.
@@ -175,8 +155,7 @@ def loop_pruning(product: Product, target: Target) -> list[Rule]:
         )
 
     rules: list[Rule] = [little_padding, tile_suits_size, sound_block, light_staging, depth_suits_size, wide_accesses]
-    rules += [stages_suit_depth, split_fills_gpu, swizzle_matters]
-    return [*rules, square_lanes] if simt else rules
+    return [*rules, stages_suit_depth, split_fills_gpu, swizzle_matters, *product.core.pruning()]
 
 
 class Tiling:
@@ -191,10 +170,9 @@ class Tiling:
         self.threads = _threads(self.block_m, self.block_n, config["warp_m"], config["warp_n"])
         self.blocks = product.blocks(self.block_m, self.block_n)
         self.vectors = _vectors(product, config["vector"], self.stages)
-        self.write_vec = widest(product.write_run, min(WRITE_RUN[product.core], config.get("thread_n", 4)))
+        self.write_vec = widest(product.write_run, min(product.core.write_run, config.get("thread_n", 4)))
         stage_bytes = _stage_bytes(product, self.block_m, self.block_n, self.block_k, config["vector"], self.stages)
-        # WMMA's epilogue stages 1 KB for each warp.
-        self.shared_bytes = max(self.stages * stage_bytes, self.threads * 32 if product.core == "wmma" else 0)
+        self.shared_bytes = max(self.stages * stage_bytes, self.threads // 32 * product.core.staging_bytes)
         # Global accesses that a thread makes for each tile, of A and of B.
         self.accesses = [
             ceil_div(rows * self.block_k, vector * self.threads)
@@ -223,10 +201,7 @@ class Tiling:
     def registers(self) -> int:
         """A guess, until the compiler has spoken."""
         config, product = self.config, self.product
-        if product.core == "simt":
-            fragments = 2 * (config["thread_m"] + config["thread_n"])
-        else:
-            fragments = (config["warp_m"] + config["warp_n"]) // 2
+        fragments = product.core.fragment_registers(config)
         loading = 0
         for operand, accesses, vector in zip((product.a, product.b), self.accesses, self.vectors, strict=True):
             staged = ceil_div(vector * product.itemsize, 4) if self.stages <= 2 else 0
@@ -239,19 +214,13 @@ class Tiling:
         depth = tiles * self.block_k
         sums = self.block_m * self.block_n // self.threads
 
-        # Reading fragments. Lanes share addresses in pairs, so a pass serves a warp two floats each.
-        if product.core == "simt":
-            reads = depth * (ceil_div(config["thread_m"], 4) + ceil_div(config["thread_n"], 4))
-            passes = depth * (config["thread_m"] + config["thread_n"]) / 2
-        else:
-            passes = depth * (config["warp_m"] + config["warp_n"]) / 64
-            reads = passes / 4 * (2 if product.core == "wmma" else 1)
+        reads, passes = product.core.fragment_reads(config, depth)
 
         # Loading tiles.
         loading = cache_bytes = 0.0
         sides = zip((product.a, product.b), (self.block_m, self.block_n), self.accesses, self.vectors, strict=True)
         for operand, rows, accesses, vector in sides:
-            stores = 0 if self.stages > 2 else vector if product.core == "simt" and operand.k_major else 1
+            stores = 0 if self.stages > 2 else vector if product.core.transposes and operand.k_major else 1
             loading += tiles * accesses * (2 + stores + operand.index_cost)
             line_bytes = (self.block_k if operand.k_major else rows) * product.itemsize
             tile_bytes = rows * depth * product.itemsize
@@ -268,8 +237,8 @@ class Tiling:
             shared_bytes=self.shared_bytes,
             memory_bytes=self._operand_traffic(target),
             cache_bytes=cache_bytes + self.block_m * self.block_n * bytes_per_output,
-            fmas=multiplies if product.core == "simt" else 0,
-            tensor_fmas=0 if product.core == "simt" else multiplies,
+            fmas=0 if product.core.on_tensor_cores else multiplies,
+            tensor_fmas=multiplies if product.core.on_tensor_cores else 0,
             instructions=60 + reads + loading + 10 * tiles + sums * (2 + 6 / self.write_vec),
             load_store_cycles=passes + sums,
             trips=tiles,
@@ -318,7 +287,7 @@ def _widest_vector(product: Product) -> int:
 
 def _vectors(product: Product, vector: int, stages: int) -> list[int]:
     """The widths that A and B really get. cp.async cannot transpose, so it moves such floats one by one."""
-    single = product.core == "simt" and stages > 2
+    single = product.core.transposes and stages > 2
     return [1 if single and operand.k_major else widest(operand.run, vector) for operand in (product.a, product.b)]
 
 
@@ -328,9 +297,5 @@ def _stage_bytes(product: Product, block_m: int, block_n: int, block_k: int, vec
     for operand, rows, width in zip(
         (product.a, product.b), (block_m, block_n), _vectors(product, vector, stages), strict=True
     ):
-        if product.core == "simt":
-            padding = max(32, 4 * block_k // width) if operand.k_major else 0
-        else:
-            padding = 8 * (rows if operand.k_major else block_k)
-        elements += rows * block_k + padding
+        elements += rows * block_k + product.core.padding(operand.k_major, rows, block_k, width)
     return elements * product.itemsize

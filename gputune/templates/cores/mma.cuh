@@ -1,4 +1,5 @@
 // A warp's share of the product on tensor cores, through ldmatrix and mma.sync (sm_80 and later).
+#include "cores/hardware_mma.cuh"
 #include "cores/tensor_tile.cuh"
 
 template <class TileA, class TileB>

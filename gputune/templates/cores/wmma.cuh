@@ -1,4 +1,5 @@
 // A warp's share of the product on tensor cores, through WMMA (sm_70 and later).
+#include "cores/hardware_wmma.cuh"
 #include "cores/tensor_tile.cuh"
 
 template <class TileA, class TileB>

@@ -1,1 +1,28 @@
-"""The operators."""
+"""The operators. Each is a Python file with its workload and variants, a .cu file, and a line here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gputune.core.errors import InputError, one_of
+from gputune.core.workload import Workload
+from gputune.templates.ops import broadcast_add, conv2d, dense
+
+_REGISTERED: tuple[type[Workload], ...] = (
+    dense.Dense,
+    conv2d.Conv2d,
+    broadcast_add.BroadcastAdd,
+)
+OPERATORS = {operator.op: operator for operator in _REGISTERED}
+
+
+def workload_from_dict(values: Mapping[str, Any]) -> Workload:
+    arguments = dict(values)
+    return OPERATORS[one_of("op", arguments.pop("op", None), OPERATORS)](**arguments)
+
+
+def describe_workload(identity: Mapping[str, Any]) -> str:
+    """Of a record's workload, which may also be a function, a user's kernel, or from a later gputune."""
+    try:
+        return workload_from_dict(identity).describe()
+    except (InputError, TypeError):
+        return str(identity["op"])

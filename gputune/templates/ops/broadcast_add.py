@@ -2,25 +2,74 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from gputune.core.analytic import Work
 from gputune.core.kernel import Kernel, Launch
+from gputune.core.shapes import Shape, aligned_shapes, broadcast_shape
 from gputune.core.space import Config
 from gputune.core.target import Target
-from gputune.core.workload import BroadcastAdd
-from gputune.templates.source import build_kernel, expand
-from gputune.templates.variant import Rule, Variant, ceil_div, vector_widths
+from gputune.core.workload import Array, VendorCall
+from gputune.templates.shrink import TILE_PERIOD, smaller_size
+from gputune.templates.source import build_kernel
+from gputune.templates.variant import Rule, Variant, ceil_div
+from gputune.templates.weighted import Weighted
 
 
-class Elementwise(Variant[BroadcastAdd]):
-    name = "elementwise"
+@dataclass(frozen=True)
+class BroadcastAdd(Weighted):
+    """input + weight, by NumPy's broadcasting rules."""
+
+    op = "broadcast_add"
+    bias = False
+    residual = False
+    input: Shape
+    weight: Shape
+    dtype: str = "float32"
+    activation: str | None = None
+
+    def _check(self) -> None:
+        broadcast_shape(self.input, self.weight)
 
     @property
-    def text(self) -> str:
-        return expand("ops/broadcast_add.cu")
+    def aligned(self) -> tuple[Shape, Shape]:
+        return aligned_shapes(self.input, self.weight)
+
+    @cached_property
+    def output(self) -> Shape:
+        return broadcast_shape(self.input, self.weight)
+
+    @property
+    def depth(self) -> int:
+        return 1
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.output)
+
+    def variants(self, target: Target) -> Sequence[Variant]:
+        return [Elementwise(self, target)]
+
+    def operate(self, x: Array, w: Array) -> Array:
+        return np.asarray(x + w)
+
+    def smaller(self) -> "BroadcastAdd":
+        period = TILE_PERIOD if sum(size > 1 for size in self.output) <= 2 else 8
+        x, w = (tuple(smaller_size(size, period) for size in shape) for shape in (self.input, self.weight))
+        return replace(self, input=x, weight=w)
+
+    def vendor_calls(self, torch: Any) -> Iterator[VendorCall]:
+        yield "add", lambda x, w: self.finish(torch, x + w)
+
+
+class Elementwise(Variant):
+    workload: BroadcastAdd
+    name = "elementwise"
 
     @cached_property
     def axes(self) -> list[tuple[int, tuple[bool, bool]]]:
@@ -30,13 +79,13 @@ class Elementwise(Variant[BroadcastAdd]):
         return [(math.prod(map(max, run)), present) for present, run in runs] or [(1, (True, True))]
 
     def knobs(self) -> Mapping[str, Sequence[Any]]:
-        return {"threads": (64, 128, 256, 512), "vec": vector_widths(self.workload), "items": (1, 2, 4, 8)}
+        return {"threads": (64, 128, 256, 512), "vec": self.workload.element.vector_widths, "items": (1, 2, 4, 8)}
 
-    def pruning(self, target: Target) -> list[Rule]:
+    def pruning(self) -> list[Rule]:
         elements, itemsize = math.prod(self.workload.output), self.workload.itemsize
         return [
-            lambda vec: vec * itemsize >= 8 or elements < target.sms * 2048,
-            lambda threads, vec, items: items == 1 or threads * vec * items * target.sms <= elements,
+            lambda vec: vec * itemsize >= 8 or elements < self.target.sms * 2048,
+            lambda threads, vec, items: items == 1 or threads * vec * items * self.target.sms <= elements,
             lambda vec, items: self._loads(vec) * items <= 32,
         ]
 
@@ -55,10 +104,15 @@ class Elementwise(Variant[BroadcastAdd]):
             switches[f"{name}_whole"] = self._whole(operand)
         launch = Launch(add.name, (self._blocks(config),), (config["threads"],), tuple(add.shapes))
         return build_kernel(
-            add, self.text, [launch], sizes=sizes, knobs=config | {"rank": len(self.axes)}, switches=switches
+            add,
+            "ops/broadcast_add.cu",
+            [launch],
+            sizes=sizes,
+            knobs=config | {"rank": len(self.axes)},
+            switches=switches,
         )
 
-    def work(self, config: Config, target: Target) -> list[Work]:
+    def work(self, config: Config) -> list[Work]:
         add, vec, items = self.workload, config["vec"], config["items"]
         loads = self._loads(vec)
         streams = 1 + self._whole(0) + self._whole(1)

@@ -1,7 +1,7 @@
 // Conv2d as an implicit GEMM: the loader reads each pixel's window straight from the image.
 // N runs along the output's contiguous axis: filters for NHWC, pixels for NCHW.
 #include "cores/epilogue.cuh"
-#include "ops/conv2d_geometry.cuh"
+#include "windows.cuh"
 #include "cores/main_loop.cuh"
 
 // The depth follows the weights: tap by tap for HWIO, channel by channel for OIHW. REPACK turns OIHW into HWIO.

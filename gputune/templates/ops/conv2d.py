@@ -1,19 +1,153 @@
-"""Conv2d as an implicit GEMM on the main loop."""
+"""Conv2d, and its variants that are an implicit GEMM on the main loop."""
 
 import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
+
+from gputune.core.errors import InputError, whole_number
 from gputune.core.kernel import Buffer, Kernel
+from gputune.core.shapes import Shape, filter_shape
 from gputune.core.space import Config
-from gputune.core.workload import Conv2d
+from gputune.core.target import Target
+from gputune.core.workload import Array, VendorCall
+from gputune.templates.cores import CORES
 from gputune.templates.cores.gemm import Gemm
 from gputune.templates.cores.main_loop import Operand, Product, Tiling
-from gputune.templates.ops.conv2d_geometry import build_conv_kernel, touched_inputs
+from gputune.templates.ops.conv2d_depthwise import Depthwise
+from gputune.templates.ops.conv2d_first_layer import FirstLayer
+from gputune.templates.ops.conv2d_winograd import Winograd
+from gputune.templates.shrink import smaller_size
 from gputune.templates.source import flat_launch
+from gputune.templates.variant import Variant
+from gputune.templates.weighted import Weighted
+from gputune.templates.windows import Windowed, build_window_kernel
 
 
-class ImplicitGemm(Gemm[Conv2d]):
-    file = "ops/conv2d.cu"
+@dataclass(frozen=True, init=False)
+class Conv2d(Windowed, Weighted):
+    """Cross-correlation. NCHW goes with OIHW weights, and NHWC with HWIO.
+
+    `padding` is p, (ph, pw) or (top, left, bottom, right).
+    """
+
+    op = "conv2d"
+    vendor_library = "cudnn"
+    input: Shape
+    weight: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+    layout: str
+    dtype: str
+    bias: bool
+    residual: bool
+    activation: str | None
+
+    def __init__(
+        self,
+        input: Iterable[int],
+        weight: Iterable[int],
+        stride: int | Iterable[int] = 1,
+        padding: int | Iterable[int] = 0,
+        dilation: int | Iterable[int] = 1,
+        groups: int = 1,
+        layout: str = "NCHW",
+        dtype: str = "float32",
+        bias: bool = False,
+        residual: bool = False,
+        activation: str | None = None,
+    ) -> None:
+        self._set_geometry(stride, padding, dilation, layout)
+        self._set(groups=whole_number("groups", groups, 1))
+        self._set(input=input, weight=weight, dtype=dtype, bias=bias, residual=residual, activation=activation)
+        self.__post_init__()
+
+    def _check(self) -> None:
+        weight_layout = "HWIO" if self.channels_last else "OIHW"
+        given = f"input {list(self.input)} ({self.layout}) and weight {list(self.weight)} ({weight_layout})"
+        if len(self.input) != 4 or len(self.weight) != 4:
+            raise InputError(f"conv2d needs two shapes of 4 axes, not {given}")
+        if self.channels != self.group_channels * self.groups:
+            raise InputError(
+                f"conv2d of {given}: the input has {self.channels} channels, "
+                f"but the weight takes {self.group_channels} in each of {self.groups} groups"
+            )
+        if self.filters % self.groups:
+            raise InputError(f"conv2d of {given}: {self.filters} filters do not divide into {self.groups} groups")
+        self._check_geometry(given)
+
+    @property
+    def group_channels(self) -> int:
+        return self.weight[2 if self.channels_last else 1]
+
+    @property
+    def filters(self) -> int:
+        return self.weight[3 if self.channels_last else 0]
+
+    @property
+    def window(self) -> Shape:
+        return self.weight[:2] if self.channels_last else self.weight[2:]
+
+    @property
+    def depth(self) -> int:
+        return self.group_channels * math.prod(self.window)
+
+    def variants(self, target: Target) -> Sequence[Variant]:
+        gemms = [gemm(self, target, core) for gemm in (ImplicitGemm, RepackedGemm) for core in CORES]
+        winograds = [Winograd(self, target, tile) for tile in (2, 4)]
+        return [Depthwise(self, target), *gemms, FirstLayer(self, target), *winograds]
+
+    def operate(self, x: Array, w: Array) -> Array:
+        x, w = x.transpose(self.pytorch_axes("x")), w.transpose(self.pytorch_axes("w"))
+        w, pixels = w.reshape(self.groups, -1, self.group_channels, math.prod(self.window)), math.prod(self.output_size)
+        result = np.zeros((self.batch, self.groups, w.shape[1], pixels), x.dtype)
+        for tap, seen in enumerate(self.taps(x)):
+            result += np.ascontiguousarray(w[..., tap]) @ seen.reshape(self.batch, self.groups, -1, pixels)
+        images = result.reshape(self.batch, self.filters, *self.output_size)
+        return images.transpose(0, 2, 3, 1) if self.channels_last else images
+
+    def smaller(self) -> "Conv2d":
+        groups = smaller_size(self.groups, 32)
+        channels, filters = smaller_size(self.group_channels, 64), smaller_size(self.filters // self.groups)
+        weight = filter_shape(self.layout, groups * filters, channels, self.window)
+        return replace(self, input=self.smaller_input(groups * channels), weight=weight, groups=groups)
+
+    def own_settings(self) -> list[str]:
+        return [f"g{self.groups}"] if self.groups > 1 else []
+
+    def pytorch_axes(self, buffer: str) -> Shape | None:
+        if buffer == "w" and self.channels_last:
+            return (3, 2, 0, 1)
+        return None if buffer == "bias" else super().pytorch_axes(buffer)
+
+    def vendor_calls(self, torch: Any) -> Iterator[VendorCall]:
+        top, left, bottom, right = self.padding
+        even, functional = (top, left) == (bottom, right), torch.nn.functional
+        settings = (self.stride, (top, left) if even else (0, 0), self.dilation, self.groups)
+
+        def padded(x: Any) -> Any:
+            return x if even else functional.pad(x, (left, right, top, bottom))
+
+        def plain(x: Any, w: Any, bias: Any = None, residual: Any = None) -> Any:
+            return self.finish(torch, functional.conv2d(padded(x), w, bias, *settings), residual)
+
+        def fused(x: Any, w: Any, bias: Any = None, residual: Any = None) -> Any:
+            if residual is None:
+                return torch.cudnn_convolution_relu(padded(x), w, bias, *settings)
+            return torch.cudnn_convolution_add_relu(padded(x), w, residual, 1.0, bias, *settings)
+
+        yield "conv2d", plain
+        if self.activation == "relu":
+            yield "fused cudnn_convolution", fused
+
+
+class ImplicitGemm(Gemm):
+    workload: Conv2d
     repacks = False
 
     @cached_property
@@ -26,12 +160,24 @@ class ImplicitGemm(Gemm[Conv2d]):
         weights = Operand(not hwio, filters if hwio else conv.depth, math.prod(conv.weight))
         index_cost = 0 if pointwise else 2 if one_tap or (hwio and conv.group_channels % 8 == 0) else 14
         if conv.channels_last:
-            windows = Operand(True, conv.group_channels, touched_inputs(conv), index_cost)
-            return Product(self.core, conv.groups, conv.pixels, filters, conv.depth, windows, weights, filters)
+            windows = Operand(True, conv.group_channels, conv.touched_inputs(), index_cost)
+            return Product(
+                self.core,
+                self.workload.element,
+                conv.groups,
+                conv.pixels,
+                filters,
+                conv.depth,
+                windows,
+                weights,
+                filters,
+            )
         windows = Operand(
-            False, image if pointwise else 1, touched_inputs(conv), index_cost, 1 / min(conv.stride[1], 8)
+            False, image if pointwise else 1, conv.touched_inputs(), index_cost, 1 / min(conv.stride[1], 8)
         )
-        return Product(self.core, conv.groups, filters, conv.pixels, conv.depth, weights, windows, image)
+        return Product(
+            self.core, self.workload.element, conv.groups, filters, conv.pixels, conv.depth, weights, windows, image
+        )
 
     def render(self, config: Config) -> Kernel:
         conv, loop = self.workload, Tiling(self.product, config)
@@ -41,7 +187,9 @@ class ImplicitGemm(Gemm[Conv2d]):
             launches.insert(0, flat_launch(f"{conv.name}_repack", math.prod(conv.weight), ("w", "packed"), once=True))
             buffers.append(Buffer("packed", conv.dtype, (conv.depth, conv.filters), "packed"))
         switches = {"splits_k": loop.split_k > 1, "repack": self.repacks}
-        return build_conv_kernel(conv, self.text, launches, loop.constants(), loop.sizes(), switches, buffers)
+        return build_window_kernel(
+            conv, "ops/conv2d.cu", launches, loop.constants(), loop.sizes(), switches, buffers, self.core.header
+        )
 
 
 class RepackedGemm(ImplicitGemm):
@@ -51,7 +199,7 @@ class RepackedGemm(ImplicitGemm):
 
     @property
     def name(self) -> str:
-        return f"{self.core}_repacked"
+        return f"{self.core.name}_repacked"
 
     def applies(self) -> bool:
         return super().applies() and not self.workload.channels_last

@@ -1,7 +1,7 @@
 // Depthwise convolution. A thread computes TILE_H x TILE_W pixels of VEC channels,
 // and loads each input that their windows share only once.
 #include "cores/epilogue.cuh"
-#include "ops/conv2d_geometry.cuh"
+#include "windows.cuh"
 
 constexpr index_t TILES_H = ceil_div(OUT_H, TILE_H), TILES_W = ceil_div(OUT_W, TILE_W);
 constexpr int PATCH_H = (TILE_H - 1) * STRIDE_H + (WINDOW_H - 1) * DILATION_H + 1;

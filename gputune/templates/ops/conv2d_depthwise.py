@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gputune.core.analytic import Work
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.space import Config
-from gputune.core.target import Target
-from gputune.core.workload import Conv2d
-from gputune.templates.ops.conv2d_geometry import build_conv_kernel, touched_inputs
-from gputune.templates.source import expand
-from gputune.templates.variant import Rule, Variant, ceil_div, vector_widths, widest
+from gputune.templates.variant import Rule, Variant, ceil_div, widest
+from gputune.templates.windows import build_window_kernel
+
+if TYPE_CHECKING:
+    from gputune.templates.ops.conv2d import Conv2d
 
 MAX_TAPS = 81  # the weights stay in registers
 MAX_PATCH = 400  # the loop over a thread's inputs is unrolled
 
 
-class Depthwise(Variant[Conv2d]):
+class Depthwise(Variant):
+    workload: "Conv2d"
     name = "depthwise"
 
     def applies(self) -> bool:
@@ -25,22 +26,18 @@ class Depthwise(Variant[Conv2d]):
         small = math.prod(conv.window) <= MAX_TAPS and self._patch(1, 1) <= MAX_PATCH
         return conv.group_channels == 1 and conv.groups > 1 and small
 
-    @property
-    def text(self) -> str:
-        return expand("ops/conv2d_depthwise.cu")
-
     def knobs(self) -> Mapping[str, Sequence[Any]]:
         return {
             "threads": (64, 128, 256),
-            "vec": vector_widths(self.workload),
+            "vec": self.workload.element.vector_widths,
             "tile_h": (1, 2, 4, 7, 8),
             "tile_w": (1, 2, 4, 7),
         }
 
-    def rules(self, target: Target) -> list[Rule]:
+    def rules(self) -> list[Rule]:
         return [lambda vec: self._run() % vec == 0, lambda tile_h, tile_w: self._patch(tile_h, tile_w) <= MAX_PATCH]
 
-    def pruning(self, target: Target) -> list[Rule]:
+    def pruning(self) -> list[Rule]:
         height, width = self.workload.output_size
         return [
             lambda tile_h: ceil_div(height, tile_h) * tile_h <= 1.2 * height,
@@ -62,9 +59,9 @@ class Depthwise(Variant[Conv2d]):
     def render(self, config: Config) -> Kernel:
         conv = self.workload
         launch = Launch(conv.name, (self._blocks(config),), (config["threads"],), tuple(conv.shapes))
-        return build_conv_kernel(conv, self.text, [launch], config)
+        return build_window_kernel(conv, "ops/conv2d_depthwise.cu", [launch], config)
 
-    def work(self, config: Config, target: Target) -> list[Work]:
+    def work(self, config: Config) -> list[Work]:
         conv, vec, tile_h, tile_w = self.workload, config["vec"], config["tile_h"], config["tile_w"]
         taps, pixels = math.prod(conv.window), tile_h * tile_w
         loads = min(self._patch(tile_h, tile_w), taps * pixels)
@@ -76,10 +73,10 @@ class Depthwise(Variant[Conv2d]):
             blocks=self._blocks(config),
             threads=config["threads"],
             registers=self._registers(vec, tile_h, tile_w),
-            memory_bytes=(touched_inputs(conv) + math.prod(conv.output) * (1 + conv.residual)) * conv.itemsize,
+            memory_bytes=(conv.touched_inputs() + math.prod(conv.output) * (1 + conv.residual)) * conv.itemsize,
             cache_bytes=config["threads"] * access_bytes * (loads / 2 + stores * spread),
             fmas=taps * pixels * vec,
-            instructions=50 + (loads + taps) * (3 + vec * (conv.itemsize == 2)) + stores * (4 + 3 * vec),
+            instructions=50 + (loads + taps) * (3 + vec * conv.element.is_narrow) + stores * (4 + 3 * vec),
             load_store_cycles=(loads + stores) * max(1, access_bytes * spread / 4) + taps * max(1, access_bytes / 4),
             trips=2,
         )

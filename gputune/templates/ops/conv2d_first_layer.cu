@@ -2,7 +2,7 @@
 // A block keeps the weights of THREAD_FILTERS filters in shared memory, and each thread applies them to
 // THREAD_PIXELS pixels, reading the image through L1.
 #include "cores/epilogue.cuh"
-#include "ops/conv2d_geometry.cuh"
+#include "windows.cuh"
 
 constexpr index_t PIXELS = BATCH * OUT_H * OUT_W;
 constexpr int DEPTH = TAPS * CHANNELS;

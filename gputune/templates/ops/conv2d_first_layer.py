@@ -2,36 +2,33 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gputune.core.analytic import Work
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.space import Config
-from gputune.core.target import Target
-from gputune.core.workload import Conv2d
-from gputune.templates.ops.conv2d_geometry import build_conv_kernel, touched_inputs
-from gputune.templates.source import expand
 from gputune.templates.variant import Rule, Variant, ceil_div, widest
+from gputune.templates.windows import build_window_kernel
+
+if TYPE_CHECKING:
+    from gputune.templates.ops.conv2d import Conv2d
 
 
-class FirstLayer(Variant[Conv2d]):
+class FirstLayer(Variant):
+    workload: "Conv2d"
     name = "first_layer"
 
     def applies(self) -> bool:
         conv = self.workload
         return conv.groups == 1 and conv.channels <= 4 and max(conv.window) <= 20
 
-    @property
-    def text(self) -> str:
-        return expand("ops/conv2d_first_layer.cu")
-
     def knobs(self) -> Mapping[str, Sequence[Any]]:
         return {"threads": (64, 128, 256), "thread_pixels": (1, 2, 4, 8), "thread_filters": (4, 8, 16, 32)}
 
-    def rules(self, target: Target) -> list[Rule]:
-        return [lambda thread_filters: self._shared_bytes(thread_filters) <= target.shared_per_block]
+    def rules(self) -> list[Rule]:
+        return [lambda thread_filters: self._shared_bytes(thread_filters) <= self.target.shared_per_block]
 
-    def pruning(self, target: Target) -> list[Rule]:
+    def pruning(self) -> list[Rule]:
         conv = self.workload
         return [
             lambda thread_filters: thread_filters < max(8, 2 * conv.filters),
@@ -45,9 +42,11 @@ class FirstLayer(Variant[Conv2d]):
         launch = Launch(
             conv.name, (self._blocks(config),), (config["threads"],), tuple(conv.shapes), self._shared_bytes(filters)
         )
-        return build_conv_kernel(conv, self.text, [launch], config | {"write_vec": self._write_vec(filters)})
+        return build_window_kernel(
+            conv, "ops/conv2d_first_layer.cu", [launch], config | {"write_vec": self._write_vec(filters)}
+        )
 
-    def work(self, config: Config, target: Target) -> list[Work]:
+    def work(self, config: Config) -> list[Work]:
         conv, pixels, filters = self.workload, config["thread_pixels"], config["thread_filters"]
         stores = pixels * filters // self._write_vec(filters) * (1 + conv.residual)
         staging = ceil_div(conv.depth * filters, config["threads"])
@@ -58,7 +57,7 @@ class FirstLayer(Variant[Conv2d]):
             threads=config["threads"],
             registers=32 + pixels * (filters + 8) + filters,
             shared_bytes=self._shared_bytes(filters),
-            memory_bytes=(touched_inputs(conv) + math.prod(conv.output) * (1 + conv.residual)) * conv.itemsize,
+            memory_bytes=(conv.touched_inputs() + math.prod(conv.output) * (1 + conv.residual)) * conv.itemsize,
             cache_bytes=config["threads"] * (written + pixels * lane_bytes * conv.window[0] * conv.channels),
             fmas=conv.depth * pixels * filters,
             instructions=60

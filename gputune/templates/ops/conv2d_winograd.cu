@@ -2,7 +2,7 @@
 // GROUPS = PATCH² independent matrices on the main loop, and transform the products back.
 // The matrices keep the image's layout: [tile][channel] for NHWC, [channel][tile] for NCHW.
 #include "cores/epilogue.cuh"
-#include "ops/conv2d_geometry.cuh"
+#include "windows.cuh"
 #include "cores/main_loop.cuh"
 
 constexpr int PATCH = TILE + 2;

@@ -4,25 +4,31 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gputune.core.analytic import Work
+from gputune.core.dtype import FLOAT32
 from gputune.core.kernel import Buffer, Kernel
 from gputune.core.space import Config
 from gputune.core.target import Target
-from gputune.core.workload import Conv2d
+from gputune.templates.cores.simt import SIMT
+from gputune.templates.windows import build_window_kernel
+
+if TYPE_CHECKING:
+    from gputune.templates.ops.conv2d import Conv2d
 from gputune.templates.cores import main_loop
 from gputune.templates.cores.main_loop import Operand, Product, Tiling
-from gputune.templates.ops.conv2d_geometry import build_conv_kernel
-from gputune.templates.source import epilogue_args, flat_launch
+from gputune.templates.source import flat_launch
 from gputune.templates.variant import Rule, Variant, ceil_div
 
 
-class Winograd(Variant[Conv2d]):
+class Winograd(Variant):
     """F(tile × tile, 3 × 3)."""
 
-    def __init__(self, workload: Conv2d, tile: int) -> None:
-        super().__init__(workload)
+    workload: "Conv2d"
+
+    def __init__(self, workload: "Conv2d", target: Target, tile: int) -> None:
+        super().__init__(workload, target)
         self.tile = tile
 
     @property
@@ -31,17 +37,8 @@ class Winograd(Variant[Conv2d]):
 
     def applies(self) -> bool:
         conv = self.workload
-        return (conv.window, conv.stride, conv.dilation, conv.groups, conv.dtype) == (
-            (3, 3),
-            (1, 1),
-            (1, 1),
-            1,
-            "float32",
-        )
-
-    @property
-    def text(self) -> str:
-        return main_loop.loop_text("ops/conv2d_winograd.cu", "simt")
+        plain = (conv.window, conv.stride, conv.dilation, conv.groups) == ((3, 3), (1, 1), (1, 1), 1)
+        return plain and SIMT.serves(conv.element, self.target)
 
     @cached_property
     def tiles(self) -> int:
@@ -56,19 +53,24 @@ class Winograd(Variant[Conv2d]):
             conv.channels_last, conv.channels if conv.channels_last else self.tiles, points * conv.channels * self.tiles
         )
         if conv.channels_last:
-            return Product("simt", points, self.tiles, conv.filters, conv.channels, patches, weights, conv.filters)
-        return Product("simt", points, conv.filters, self.tiles, conv.channels, weights, patches, self.tiles)
+            return Product(
+                SIMT, FLOAT32, points, self.tiles, conv.filters, conv.channels, patches, weights, conv.filters
+            )
+        return Product(SIMT, FLOAT32, points, conv.filters, self.tiles, conv.channels, weights, patches, self.tiles)
 
     def knobs(self) -> Mapping[str, Sequence[Any]]:
-        return main_loop.loop_knobs("simt", splits=(1,))
+        return main_loop.loop_knobs(SIMT, FLOAT32, splits=(1,))
 
-    def rules(self, target: Target) -> list[Rule]:
-        return main_loop.loop_rules(self.product, target)
+    def probes(self) -> list[Config]:
+        return main_loop.loop_probes(SIMT, split=1)
 
-    def pruning(self, target: Target) -> list[Rule]:
+    def rules(self) -> list[Rule]:
+        return main_loop.loop_rules(self.product, self.target)
+
+    def pruning(self) -> list[Rule]:
         # With few channels, the transforms cost more than the multiplications that they save.
         worthwhile = min(self.workload.channels, self.workload.filters) >= 16
-        return [lambda block_m: worthwhile, *main_loop.loop_pruning(self.product, target)]
+        return [lambda block_m: worthwhile, *main_loop.loop_pruning(self.product, self.target)]
 
     def error_gain(self, config: Config) -> float:
         # F(2, 3) only halves and adds. F(4, 3) divides by 6 and 24, and its sums cancel.
@@ -89,18 +91,26 @@ class Winograd(Variant[Conv2d]):
             flat_launch(f"{conv.name}_repack", conv.channels * conv.filters, ("w", "packed"), once=True),
             flat_launch(f"{conv.name}_input", conv.channels * self.tiles, ("x", "patches")),
             loop.launch(conv.name, (*operands, "products")),
-            flat_launch(f"{conv.name}_output", conv.filters * self.tiles, ("products", *epilogue_args(conv))),
+            flat_launch(f"{conv.name}_output", conv.filters * self.tiles, ("products", *conv.epilogue_args)),
         ]
         constants = loop.constants() | {"tile": self.tile}
-        return build_conv_kernel(conv, self.text, launches, constants, loop.sizes(), extra_buffers=buffers)
+        return build_window_kernel(
+            conv,
+            "ops/conv2d_winograd.cu",
+            launches,
+            constants,
+            loop.sizes(),
+            extra_buffers=buffers,
+            core_header=SIMT.header,
+        )
 
-    def work(self, config: Config, target: Target) -> list[Work]:
+    def work(self, config: Config) -> list[Work]:
         conv, points = self.workload, self.product.groups
         patch_bytes = 4 * points * conv.channels * self.tiles
-        patches = main_loop.spilled_to_memory(patch_bytes, target)
-        products = main_loop.spilled_to_memory(4 * self.product.outputs, target)
+        patches = main_loop.spilled_to_memory(patch_bytes, self.target)
+        products = main_loop.spilled_to_memory(4 * self.product.outputs, self.target)
         written = self.tile**2 * (1 + conv.residual)
-        multiply = Tiling(self.product, config).work(target, 4)
+        multiply = Tiling(self.product, config).work(self.target, 4)
         return [
             main_loop.flat_work(
                 conv.channels * self.tiles, 2 * points, 4, 4 * math.prod(conv.input) + patches, 50 + 10 * points

@@ -1,26 +1,24 @@
 """Dense with at most 16 rows, which is bound by reading the weight."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gputune.core.analytic import Work
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.space import Config
-from gputune.core.target import Target
-from gputune.core.workload import Dense
-from gputune.templates.source import build_kernel, expand
+from gputune.templates.source import build_kernel
 from gputune.templates.variant import Rule, Variant, ceil_div, widest
 
+if TYPE_CHECKING:
+    from gputune.templates.ops.dense import Dense
 
-class Gemv(Variant[Dense]):
+
+class Gemv(Variant):
+    workload: "Dense"
     name = "gemv"
 
     def applies(self) -> bool:
         return self.workload.rows <= 16
-
-    @property
-    def text(self) -> str:
-        return expand("ops/dense_gemv.cu")
 
     @property
     def vec(self) -> int:
@@ -34,10 +32,10 @@ class Gemv(Variant[Dense]):
             "depth": (1, 2, 4, 8),
         }
 
-    def rules(self, target: Target) -> list[Rule]:
+    def rules(self) -> list[Rule]:
         return [lambda threads, team: team <= threads]
 
-    def pruning(self, target: Target) -> list[Rule]:
+    def pruning(self) -> list[Rule]:
         vectors = self.workload.depth // self.vec
         return [
             lambda team, depth: (team, depth) == (8, 1) or team * depth < 2 * vectors,
@@ -46,7 +44,7 @@ class Gemv(Variant[Dense]):
         ]
 
     def default(self) -> Config | None:
-        if self.workload.rows > 4 or self.workload.dtype != "float32":
+        if self.workload.rows > 4 or self.workload.element.on_tensor_cores:
             return None
         return {"threads": 128, "team": 32, "features": 1, "depth": 4}
 
@@ -56,15 +54,15 @@ class Gemv(Variant[Dense]):
             dense.name, (self._blocks(config),), (config["threads"],), tuple(dense.shapes), self._shared_bytes(config)
         )
         sizes = {"m": dense.rows, "n": dense.features, "k": dense.depth}
-        return build_kernel(dense, self.text, [launch], sizes=sizes, knobs=config | {"vec": self.vec})
+        return build_kernel(dense, "ops/dense_gemv.cu", [launch], sizes=sizes, knobs=config | {"vec": self.vec})
 
-    def work(self, config: Config, target: Target) -> list[Work]:
+    def work(self, config: Config) -> list[Work]:
         dense, features, team = self.workload, config["features"], config["team"]
         rounds = ceil_div(dense.depth, team * self.vec * config["depth"])
         loads = rounds * config["depth"] * (features + dense.rows)
         sums = features * dense.rows
         shuffles = sums * (min(team, 32).bit_length() - 1)
-        conversions = loads * self.vec if dense.dtype == "float16" else 0
+        conversions = loads * self.vec if dense.element.is_narrow else 0
         row_bytes = dense.depth * dense.itemsize
         work = Work(
             blocks=self._blocks(config),

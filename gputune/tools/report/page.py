@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from gputune.core.trial import ESTIMATED
-from gputune.core.wording import describe_config, describe_workload, duration, printable
+from gputune.core.wording import describe_config, duration, printable
 from gputune.store.record import optional
 from gputune.store.series import Series, all_series, best_series
 from gputune.store.table import Table
+from gputune.templates.ops import describe_workload
 from gputune.tools.report import charts
 from gputune.tools.report.changes import COMPARABLE, Change
 from gputune.tuner.result import summarise, total_seconds

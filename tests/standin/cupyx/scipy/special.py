@@ -1,7 +1,8 @@
 import cupy
+import numpy as np
 
-from gputune.templates import reference
+from gputune.core import activation
 
 
 def erf(x):
-    return cupy._operation(reference.erf, x)
+    return cupy._operation(lambda values: activation.erf(np, values), x)

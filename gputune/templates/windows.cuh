@@ -1,4 +1,4 @@
-// Where a convolution's elements lie, in either layout.
+// Where the elements of a convolution or a pooling lie, in either layout.
 #include "cores/common.cuh"
 
 constexpr index_t TAPS = WINDOW_H * WINDOW_W;

@@ -1,0 +1,88 @@
+"""The activations that kernels fuse. A row here is all that a new one needs."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gputune.core.errors import one_of
+
+Spellings = Mapping[str, Mapping[str, Any]]  # operators, each with the settings under which it is this activation
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str | None
+    cuda: str  # an expression in the float `v`; comparisons let a NaN through, where fmaxf would erase it
+    compute: Callable[[Any, Any], Any]  # of NumPy or CuPy, and one of its arrays
+    pytorch: Callable[[Any, Any], Any]  # of torch.nn.functional, and a tensor that it may overwrite
+    exact: bool = True  # it adds no rounding error, and its gradient follows from its output
+    onnx: Spellings = field(default_factory=dict)
+    aten: Spellings = field(default_factory=dict)
+    spellings: str = ""  # the others that a layer list may use
+
+
+def erf(xp: Any, x: Any) -> Any:
+    if xp is not np:
+        from cupyx.scipy.special import erf as on_gpu
+
+        return on_gpu(x)
+    # SciPy has one, but deployment does not import SciPy.
+    return np.fromiter(map(math.erf, np.ravel(x)), np.result_type(x), np.size(x)).reshape(np.shape(x))
+
+
+_ROWS = (
+    Activation(None, "v", lambda xp, x: x, lambda f, x: x, spellings="none identity"),
+    Activation(
+        "relu",
+        "v < 0.0f ? 0.0f : v",
+        lambda xp, x: xp.maximum(x, 0),
+        lambda f, x: f.relu_(x),
+        onnx={"Relu": {}},
+        aten={"relu": {}},
+    ),
+    Activation(
+        "relu6",
+        "v < 0.0f ? 0.0f : v > 6.0f ? 6.0f : v",
+        lambda xp, x: xp.minimum(xp.maximum(x, 0), 6),
+        lambda f, x: f.relu6(x, inplace=True),
+        onnx={"Clip": {"min": 0, "max": 6}},
+        aten={"relu6": {}, "hardtanh": {"min_val": 0, "max_val": 6}, "clamp": {"min": 0, "max": 6}},
+        spellings="relu_6",
+    ),
+    Activation(
+        "gelu",
+        "0.5f * v * (1.0f + erff(v * 0.70710678f))",
+        lambda xp, x: x / 2 * (1 + erf(xp, x / math.sqrt(2))),
+        lambda f, x: f.gelu(x),
+        exact=False,
+        onnx={"Gelu": {"approximate": "none"}},
+        aten={"gelu": {"approximate": "none"}},
+    ),
+    Activation(
+        "silu",
+        "v / (1.0f + expf(-v))",
+        lambda xp, x: x / (1 + xp.exp(-x)),
+        lambda f, x: f.silu(x, inplace=True),
+        exact=False,
+        onnx={"Swish": {"alpha": 1}},
+        aten={"silu": {}},
+        spellings="swish",
+    ),
+)
+ACTIVATIONS = {row.name: row for row in _ROWS}
+
+
+def find_activation(name: str | None) -> Activation:
+    return ACTIVATIONS[one_of("activation", name, ACTIVATIONS)]
+
+
+def activation_spelt(reader: Callable[[Activation], Spellings], op: str, settings: Mapping[str, Any]) -> str | None:
+    """The activation that a network's operator is. A setting that is left out has the first row's value."""
+    for row in ACTIVATIONS.values():
+        wanted = reader(row).get(op)
+        if wanted is not None and all(settings.get(name, value) == value for name, value in wanted.items()):
+            return row.name
+    return None

@@ -1,0 +1,56 @@
+"""Shapes, as users give them and as the layouts order them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gputune.core.errors import InputError, whole_number
+
+Shape = tuple[int, ...]
+
+LAYOUTS = ("NCHW", "NHWC")
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def whole_numbers(name: str, values: Any, minimum: int) -> Shape:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise InputError(f"{name} must be a sequence of whole numbers, not {values!r}")
+    values = tuple(values)
+    return tuple(whole_number(f"each number of {name} {list(values)}", value, minimum) for value in values)
+
+
+def repeated(name: str, value: Any, lengths: Shape, minimum: int) -> Shape:
+    """One number, or one of `lengths` numbers, repeated up to the longest length."""
+    values = (
+        whole_numbers(name, value, minimum) if isinstance(value, Iterable) else (whole_number(name, value, minimum),)
+    )
+    if len(values) not in (1, *lengths):
+        raise InputError(f"{name} takes 1 or {' or '.join(map(str, lengths))} numbers, not {list(values)}")
+    return values * (max(lengths) // len(values))
+
+
+def image_shape(layout: str, batch: int, channels: int, size: Shape) -> Shape:
+    return (batch, *size, channels) if layout == "NHWC" else (batch, channels, *size)
+
+
+def filter_shape(layout: str, filters: int, channels: int, window: Shape) -> Shape:
+    return (*window, channels, filters) if layout == "NHWC" else (filters, channels, *window)
+
+
+def aligned_shapes(first: Shape, second: Shape) -> tuple[Shape, Shape]:
+    """Both shapes at the larger rank."""
+    extra = len(first) - len(second)
+    return (1,) * -extra + first, (1,) * extra + second
+
+
+def broadcast_shape(first: Shape, second: Shape) -> Shape:
+    pairs = list(zip(*aligned_shapes(first, second), strict=True))
+    for axis, (a, b) in enumerate(pairs):
+        if a != b and 1 not in (a, b):
+            raise InputError(
+                f"shapes {list(first)} and {list(second)} cannot broadcast: "
+                f"axis {axis} has sizes {a} and {b}, and neither is 1"
+            )
+    return tuple(b if a == 1 else a for a, b in pairs)

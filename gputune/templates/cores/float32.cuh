@@ -1,0 +1,2 @@
+// The element type float32.
+using scalar_t = float;

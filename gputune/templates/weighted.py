@@ -1,0 +1,126 @@
+"""What the operators with an input, a weight and a fused epilogue share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gputune.core.activation import find_activation
+from gputune.core.errors import one_of
+from gputune.core.shapes import Shape, whole_numbers
+from gputune.core.workload import Array, CheckInputs, Tolerance, Workload
+
+
+class Weighted(Workload):
+    """Output = activation(op(x, w) + bias + residual)."""
+
+    always_named = ("dtype", "bias", "residual", "activation")
+    optional = False
+    input: Shape
+    weight: Shape
+    bias: bool
+    residual: bool
+    activation: str | None
+
+    def __post_init__(self) -> None:
+        self._set(input=whole_numbers("the input shape", self.input, 1))
+        self._set(weight=whole_numbers("the weight shape", self.weight, 1))
+        self._set(bias=bool(one_of("bias", self.bias, (False, True))))
+        self._set(residual=bool(one_of("residual", self.residual, (False, True))))
+        find_activation(self.activation)
+        super().__post_init__()
+
+    @property
+    @abstractmethod
+    def depth(self) -> int:
+        """How many products are summed into one output element."""
+
+    @abstractmethod
+    def operate(self, x: Array, w: Array) -> Array:
+        """The reference, without the epilogue."""
+
+    @property
+    def channel_axis(self) -> int:
+        """The output axis that the bias runs along."""
+        return -1
+
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        shapes = {"x": self.input, "w": self.weight}
+        if self.bias:
+            shapes["bias"] = (self.output[self.channel_axis],)
+        if self.residual:
+            shapes["residual"] = self.output
+        return shapes
+
+    @property
+    def operand_shapes(self) -> list[Shape]:
+        return [self.input, self.weight]
+
+    @property
+    def epilogue_args(self) -> tuple[str, ...]:
+        return tuple(self.shapes)[2:]
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.output) * self.depth
+
+    def reference(self, inputs: Mapping[str, Array]) -> Array:
+        result = self.operate(inputs["x"], inputs["w"])
+        if self.bias:
+            shape = [1] * result.ndim
+            shape[self.channel_axis] = -1
+            result = result + inputs["bias"].reshape(shape)
+        if self.residual:
+            result = result + inputs["residual"]
+        with np.errstate(over="ignore"):
+            return np.asarray(find_activation(self.activation).compute(np, result), order="C")
+
+    def check_inputs(self, rng: np.random.Generator) -> Iterator[CheckInputs]:
+        # Weights are scaled to give outputs of about unit variance, or relu6 would hide most of them.
+        scale = 1 / math.sqrt(self.depth)
+        exact_scale = 2.0 ** -min(14, math.ceil(math.log2(2.5 / scale)))
+
+        def integers(shape: Shape, scale: float) -> Array:
+            return np.asarray(np.array([-2, -1, 1, 2], np.float32)[rng.integers(0, 4, shape, np.uint8)] * scale)
+
+        def normal(shape: Shape, scale: float) -> Array:
+            return rng.standard_normal(shape, np.float32) * np.float32(scale)
+
+        for draw, weight_scale in ((integers, exact_scale), (normal, scale)):
+            arrays = {
+                name: draw(shape, weight_scale if name == "w" else 1) for name, shape in self.input_shapes.items()
+            }
+            yield CheckInputs(arrays, integers=draw is integers)
+
+    def tolerance(self, integers: bool, gain: float) -> Tolerance:
+        if integers and gain == 1:
+            return (0, 0) if find_activation(self.activation).exact else (self.element.epsilon, 2e-6)
+        return self.element.epsilon, gain * self.summation_error(self.depth, self.element.on_tensor_cores)
+
+    def finish(self, torch: Any, y: Any, residual: Any = None) -> Any:
+        """The residual and the activation in PyTorch, in place where it can."""
+        return find_activation(self.activation).pytorch(
+            torch.nn.functional, y if residual is None else y.add_(residual)
+        )
+
+    def settings(self) -> list[str]:
+        fused = ["bias" * self.bias, "residual" * self.residual, self.activation]
+        return [*super().settings(), *filter(None, ["".join(f"+{part}" for part in fused if part)])]
+
+    def macros(self) -> dict[str, str | bool]:
+        return {
+            "activation": find_activation(self.activation).cuda,
+            "has_bias": self.bias,
+            "has_residual": self.residual,
+        }
+
+    def sizes(self) -> tuple[int, ...]:
+        channels = self.output[self.channel_axis] if self.output else 1
+        return math.prod(self.output) // channels, channels, self.depth, math.prod(self.weight)
+
+    def saved_elements(self) -> int:
+        # The gradients of GELU and SiLU need the value before the activation. ReLU's can use the output.
+        return super().saved_elements() * (1 if find_activation(self.activation).exact else 2)

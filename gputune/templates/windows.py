@@ -1,0 +1,193 @@
+"""What the operators that slide a window over images share, and the constants that windows.cuh needs."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gputune.core.errors import InputError, one_of
+from gputune.core.kernel import Buffer, Kernel, Launch
+from gputune.core.shapes import LAYOUTS, Shape, format_shape, image_shape, repeated
+from gputune.core.workload import Array, Workload
+from gputune.templates.shrink import TILE_PERIOD, smaller_size
+from gputune.templates.source import build_kernel
+
+OVERHANG = 8  # the most output pixels that a thread's tile can reach past an edge
+IMAGE_PERIOD = 8  # Winograd's tiles divide this, along one side of an image
+
+
+class Windowed(Workload):
+    """`padding` is (top, left, bottom, right)."""
+
+    input: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    layout: str
+
+    if TYPE_CHECKING:  # a field or a property, as the operator likes
+
+        @property
+        def window(self) -> Shape: ...
+
+    def _set_geometry(self, stride: Any, padding: Any, dilation: Any, layout: str) -> None:
+        self._set(
+            stride=repeated("stride", stride, (2,), 1),
+            padding=repeated("padding", padding, (2, 4), 0),
+            dilation=repeated("dilation", dilation, (2,), 1),
+            layout=one_of("layout", layout, LAYOUTS),
+        )
+
+    def _check_geometry(self, given: str) -> None:
+        if min(self.output_size) < 1:
+            raise InputError(
+                f"{self.op} of {given}: at dilation {list(self.dilation)} the window is larger than "
+                f"the padded image, {list(self.padded_size)}"
+            )
+        if max(*self.stride, *self.dilation, *self.padding) >= 2**20:
+            raise InputError(f"{self.op} of {given}: stride, dilation and padding must be below 2^20")
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == "NHWC"
+
+    @property
+    def channel_axis(self) -> int:
+        return 3 if self.channels_last else 1
+
+    @property
+    def batch(self) -> int:
+        return self.input[0]
+
+    @property
+    def channels(self) -> int:
+        return self.input[self.channel_axis]
+
+    @property
+    def group_channels(self) -> int:
+        """The input channels that one output channel reads."""
+        return 1
+
+    @property
+    def filters(self) -> int:
+        return self.channels
+
+    @property
+    def input_size(self) -> Shape:
+        return self.input[1:3] if self.channels_last else self.input[2:]
+
+    @property
+    def padded_size(self) -> Shape:
+        return tuple(self.input_size[axis] + self.padding[axis] + self.padding[axis + 2] for axis in (0, 1))
+
+    @cached_property
+    def output_size(self) -> Shape:
+        axes = zip(self.padded_size, self.window, self.dilation, self.stride, strict=True)
+        return tuple((size - (taps - 1) * dilation - 1) // stride + 1 for size, taps, dilation, stride in axes)
+
+    @property
+    def pixels(self) -> int:
+        """Output positions in the whole batch."""
+        return self.batch * math.prod(self.output_size)
+
+    @property
+    def output(self) -> Shape:
+        return image_shape(self.layout, self.batch, self.filters, self.output_size)
+
+    def touched_inputs(self) -> int:
+        """Input elements that lie under some window: a stride can skip others."""
+        positions = 1
+        for axis in (0, 1):
+            size, stride, pad = self.input_size[axis], self.stride[axis], self.padding[axis]
+            by_remainder: dict[int, list[range]] = {}
+            for tap in range(self.window[axis]):
+                start = tap * self.dilation[axis] - pad
+                stop = min(size, start + self.output_size[axis] * stride)
+                by_remainder.setdefault(start % stride, []).append(range(max(start, start % stride), stop, stride))
+            # Taps with one remainder see overlapping ranges; the longest is a lower bound on their union.
+            positions *= sum(max(map(len, ranges)) for ranges in by_remainder.values())
+        return self.batch * self.channels * positions
+
+    def elements_read(self) -> int:
+        return super().elements_read() - math.prod(self.input) + self.touched_inputs()
+
+    def taps(self, x: Array, fill: float = 0) -> Iterator[Array]:
+        """What each position of the window sees of NCHW images, row by row."""
+        top, left, bottom, right = self.padding
+        x = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)), constant_values=fill)
+        (height, width), (stride_h, stride_w) = self.output_size, self.stride
+        for r, s in np.ndindex(*self.window):
+            yield x[:, :, r * self.dilation[0] :: stride_h, s * self.dilation[1] :: stride_w][:, :, :height, :width]
+
+    def pytorch_axes(self, buffer: str) -> Shape | None:
+        return (0, 3, 1, 2) if self.channels_last else (0, 1, 2, 3)
+
+    def settings(self) -> list[str]:
+        words = [
+            letter + format_shape(values if len(set(values)) > 1 else values[:1])
+            for letter, values, usual in (("s", self.stride, 1), ("p", self.padding, 0), ("d", self.dilation, 1))
+            if set(values) != {usual}
+        ]
+        return [*words, *self.own_settings(), *([self.layout] if self.channels_last else []), *super().settings()]
+
+    def own_settings(self) -> list[str]:
+        return []
+
+    def smaller_input(self, channels: int) -> Shape:
+        """With the fewest pixels that still span two images and leave the same partial tile."""
+
+        def sizes(size: int) -> list[int]:
+            return [*range(smaller_size(size, IMAGE_PERIOD), min(size, 2 * TILE_PERIOD), IMAGE_PERIOD), size]
+
+        def input_size(*output_size: int) -> Shape:
+            axes = zip(self.input_size, self.output_size, output_size, self.stride, strict=True)
+            return tuple(size - (old - new) * stride for size, old, new, stride in axes)
+
+        choices = (
+            (batch, height, width)
+            for batch in {*range(min(self.batch, 2), min(self.batch, TILE_PERIOD + 2)), self.batch}
+            for height in sizes(self.output_size[0])
+            for width in sizes(self.output_size[1])
+            if (batch * height * width - self.pixels) % TILE_PERIOD == 0 and min(input_size(height, width)) >= 1
+        )
+        batch, *output_size = min(choices, key=lambda choice: (math.prod(choice), choice))
+        return image_shape(self.layout, batch, channels, input_size(*output_size))
+
+
+def build_window_kernel(
+    workload: Windowed,
+    file: str,
+    launches: Iterable[Launch],
+    knobs: Mapping[str, Any],
+    sizes: Mapping[str, int] | None = None,
+    switches: Mapping[str, bool] | None = None,
+    extra_buffers: Iterable[Buffer] = (),
+    core_header: str = "",
+) -> Kernel:
+    batch, channels = workload.batch, workload.channels
+    geometry = {"batch": batch, "channels": channels, "filters": workload.filters}
+    geometry["conv_groups"] = channels // workload.group_channels
+    pairs = {
+        "in": workload.input_size,
+        "out": workload.output_size,
+        "window": workload.window,
+        "stride": workload.stride,
+        "dilation": workload.dilation,
+    }
+    for name, (height, width) in pairs.items():
+        geometry |= {f"{name}_h": height, f"{name}_w": width}
+    geometry |= {"pad_top": workload.padding[0], "pad_left": workload.padding[1]}
+    extent = math.prod(size + OVERHANG * step for size, step in zip(workload.padded_size, workload.stride, strict=True))
+    return build_kernel(
+        workload,
+        file,
+        launches,
+        sizes=geometry | dict(sizes or {}),
+        knobs=knobs,
+        switches={"channels_last": workload.channels_last, "padded": any(workload.padding)} | dict(switches or {}),
+        extra_buffers=extra_buffers,
+        reach=channels * (batch * math.prod(workload.input_size) + extent),
+        core_header=core_header,
+    )
