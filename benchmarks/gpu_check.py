@@ -130,12 +130,20 @@ def work_through(every: dict[str, Step], folder: Path, seconds: float, only: lis
     def ended(name: str) -> bool:
         return results.get(name, {"verdict": UNFINISHED})["verdict"] != UNFINISHED
 
+    def forget_what_follows(name: str) -> list[str]:
+        later = [other for other, step in every.items() if step.after == name and results.pop(other, None)]
+        return [*later, *(last for other in later for last in forget_what_follows(other))]
+
     waiting = [name for name in every if results.get(name, {}).get("verdict") != "passed"]
-    for name in only or sorted(waiting, key=ended):
+    queue = list(only or sorted(waiting, key=ended))
+    while queue:
+        name = queue.pop(0)
         step, left = every[name], deadline - time.monotonic()
         if left < (SHORTEST_TUNING if step.tunes else step.seconds) or (step.after and not (only or ended(step.after))):
             continue
         results[name], printed = take(step, results.get(name, {}), left)
+        stale = forget_what_follows(name)  # they measured what it left before
+        queue = queue if only else list(dict.fromkeys([*stale, *queue]))
         saved.write_text(json.dumps(results, indent=1))
         with (folder / "log.txt").open("a") as log:
             print(f"===== {name}: {results[name]['verdict']}\n{printed}", file=log)

@@ -28,7 +28,14 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
     passed = {name: result["output"] for name, result in results.items() if result["verdict"] == "passed"}
 
     def measured(step: str, text: Any = ratios) -> str:
-        return text(passed[step]) if step in passed else UNMEASURED
+        after = (
+            step.replace("bench-", "tuning-") if step.startswith("bench-") else "tuning-1" * step.endswith("-resnet50")
+        )
+        return (
+            text(passed[step]) + (", not fully tuned" if after and after not in passed else "")
+            if step in passed
+            else UNMEASURED
+        )
 
     def tuning(step: str) -> str:
         result = results.get(step, {})

@@ -22,11 +22,12 @@ def test_a_second_call_goes_on_where_the_first_stopped(tmp_path, capsys):
         return Step(seconds, ["-c", f"open({str(tmp_path / 'ran')!r}, 'a').write('{name} '); exit({status})"], after)
 
     steps = {"a": step("a", 30), "bad": step("bad", 30, 1), "long": step("long", 200), "b": step("b", 30, after="long")}
+    steps["c"] = step("c", 30, after="bad")
     gpu_check.work_through(steps, tmp_path, 100, None)
     assert "again for: long, b" in capsys.readouterr().out
     results = gpu_check.work_through(steps, tmp_path, 300, None)
-    assert (tmp_path / "ran").read_text().split() == ["a", "bad", "long", "b", "bad"]
-    assert [result["verdict"] for result in results.values()] == ["passed", "failed", "passed", "passed"]
+    assert (tmp_path / "ran").read_text().split() == ["a", "bad", "c", "long", "b", "bad", "c"]
+    assert [result["verdict"] for result in results.values()] == ["passed", "failed", *["passed"] * 3]
 
 
 def test_tuning_adds_up_over_calls_and_the_summary_is_ready_to_commit(standin, tmp_path, monkeypatch):

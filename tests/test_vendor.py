@@ -10,7 +10,7 @@ import gputune as gt
 from gputune.backend import nvrtc
 from gputune.core.trial import Outcome
 from gputune.runner import jobs, vendor
-from gputune.runner.torch_cuda import STOCK
+from gputune.runner.torch_cuda import STOCK, Precision
 from gputune.store.file import read_records
 from gputune.store.log import RunLog
 from gputune.store.series import all_series
@@ -148,3 +148,29 @@ def test_on_a_gpu_every_layer_gets_a_verdict_and_bench_both_times(cli, tmp_path)
     gt.tune(CONV, tmp_path / "r.h5", 1, runner="cuda")
     [row] = json.loads(cli("bench", tmp_path / "net.csv", "--records", tmp_path / "r.h5", "--json")[1])["tasks"]
     assert row["vendor"] and row["stock"], row["note"]
+
+
+def test_a_recorded_loss_to_a_fused_call_does_not_settle_a_layer_that_pytorch_runs_unfused(standin_torch, tmp_path):
+    standin_torch(torch=False)
+    path, module, x = tmp_path / "r.h5", nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU()), torch.randn(CONV.input)
+    gt.tune(gt.load_tasks(module, example_inputs=x), path, 1, runner="cuda")
+    log = RunLog(path)
+    log.add(all_series(read_records(path))[0].latest, "vendor", None, Outcome(0.001))
+    log.close()
+    assert layers(gt.load(path, "cuda"), module, x) == [(True, "exact")]
+    assert layers(gt.load(path, "cuda"), module, x, compare=False) == [(False, "the vendor's kernel is faster")]
+
+
+def test_what_stays_with_pytorch_keeps_its_own_batch_normalisation():
+    module, x = nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3)).eval(), torch.randn(CONV.input)
+    patched = gt.load(None, "offline").patch(module, x)
+    [trace] = patched._traces.values()
+    assert "aten.batch_norm" in trace.code and "_native_batch_norm" not in trace.code
+    torch.testing.assert_close(patched(x), module(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="from PyTorch 2.9")
+def test_the_newer_precision_settings_are_read_and_kept():
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    assert layers(gt.load(None, "offline"), nn.Conv2d(4, 4, 3), torch.randn(CONV.input)) == [(True, "default")]
+    assert not Precision.current(torch).conv_tf32 and torch.backends.cudnn.rnn.fp32_precision == "tf32"

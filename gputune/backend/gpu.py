@@ -223,6 +223,10 @@ class Gpu(Device):
         finally:
             before.use()
 
+    def free_cached_memory(self) -> None:
+        """Hands what CuPy's pool holds unused back to the driver, for modules, graphs and PyTorch."""
+        self.cupy.get_default_memory_pool().free_all_blocks()
+
     def synchronize(self) -> None:
         self.stream.synchronize()
 

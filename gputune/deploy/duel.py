@@ -43,16 +43,15 @@ def duel(gpu: Gpu, ours: Callable[..., Any], theirs: Callable[..., Any], inputs:
         ours(*inputs)
         try:
             theirs(*inputs)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError:
             return None  # as where this PyTorch has no code for the GPU
         finally:
             gpu.synchronize()
-        try:
-            capture = functools.partial(torch_cuda.capture, torch)
-            watches = [timing.Stopwatch(gpu, [functools.partial(call, *inputs)], capture) for call in (ours, theirs)]
-            our_time, their_time = (taken.seconds for taken in timing.time_together(watches, timing.WARM_UP_SECONDS))
-        except RuntimeError as error:
-            return f"it could not be timed against PyTorch's own call: {error}"
+        capture = functools.partial(torch_cuda.capture, torch)
+        watches = [timing.Stopwatch(gpu, [functools.partial(call, *inputs)], capture) for call in (ours, theirs)]
+        our_time, their_time = (taken.seconds for taken in timing.time_together(watches, timing.WARM_UP_SECONDS))
     if their_time <= our_time:
         return f"PyTorch's own call is faster: {duration(their_time)} against {duration(our_time)}"
     return None

@@ -108,7 +108,7 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
             if node not in fused and node.op.lower().startswith(LAYER_OPS):
                 report[node] = PatchedLayer(node.name, False, node.note or f"this {node.op} is not supported")
         self._layers = [report[node] for node in graph.nodes if node in report]
-        return module
+        return module if None in reasons else self._original[0]
 
     def _objection(self, traced: torch_graph.Traced, layer: Layer, fx_nodes: dict[str, Any]) -> str | None:
         """Why the layer stays with PyTorch, or None."""
@@ -121,11 +121,17 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
         recorded = {STOCK.bearing_on(workload, target): match.stock_seconds, EQUAL: match.vendor_seconds}.get(precision)
         # Lower precision does not make the vendor slower, so a win at ours settles it too.
         theirs = recorded or match.vendor_seconds
+        can_time = gpu is not None and self._compare
         if match.seconds and theirs and theirs < match.seconds:
-            return f"the vendor's kernel is faster: {duration(theirs)} against {duration(match.seconds)}"
-        if gpu is None or recorded or not self._compare:
+            # The vendor's time is that of its best fused call, which the module's separate operators may not reach.
+            if not can_time or len(layer.nodes) == 1:
+                return f"the vendor's kernel is faster: {duration(theirs)} against {duration(match.seconds)}"
+        elif recorded or not can_time:
             return None
-        return self._duel(traced, layer, fx_nodes, precision)
+        try:
+            return self._duel(traced, layer, fx_nodes, precision)
+        except RuntimeError as error:
+            return f"it could not be timed against PyTorch's own call: {error}"
 
     def _duel(
         self, traced: torch_graph.Traced, layer: Layer, fx_nodes: dict[str, Any], precision: Precision

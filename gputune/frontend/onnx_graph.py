@@ -266,7 +266,8 @@ class _Lowering:
         settings = node.attributes
         if node.op == "Clip":  # from opset 11, its bounds are inputs
             bounds: list[Any] = [self.graph.constants.get(name) for name in node.inputs[1:]]
-            low, high = [*(bounds or [settings.get("min"), settings.get("max")]), None][:2]
+            bounds = bounds or [settings.get("min"), settings.get("max")]
+            low, high = [*bounds, np.nan][:2]
             settings = {"min": low, "max": high} if np.size(low) == np.size(high) == 1 else {"min": None}
         return activation_spelt(lambda row: row.onnx, node.op, settings)
 

@@ -1,9 +1,10 @@
 """Lowers a torch.nn.Module to a graph, through torch.export."""
 
+import contextlib
 import copy
 import operator
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,7 +72,7 @@ def _exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _tf32_flags_agreeing():
             # An empty table only makes in-place operators functional.
             return torch.export.export(module, args, kwargs, strict=False).run_decompositions({}).module()
     except Exception as error:
@@ -80,6 +81,25 @@ def _exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         ) from error
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@contextlib.contextmanager
+def _tf32_flags_agreeing() -> Iterator[None]:
+    """torch.export reads cudnn.allow_tf32, which raises once its successor fp32_precision says something else."""
+    cudnn = torch.backends.cudnn
+    before = {part: part.fp32_precision for part in (cudnn.conv, cudnn.rnn)} if hasattr(cudnn, "conv") else {}
+    try:
+        for precision in ("tf32", "ieee"):
+            with contextlib.suppress(RuntimeError):
+                bool(cudnn.allow_tf32)
+                break
+            for part in before:
+                part.fp32_precision = precision
+        yield
+    finally:
+        for part, precision in before.items():
+            if part.fp32_precision != precision:
+                part.fp32_precision = precision
 
 
 def _op(node: Any) -> str:
@@ -243,6 +263,10 @@ class _Lowering:
                 return None
             result = used[0]
             self._describe(result.name, result.meta["val"])
+            # Tracing takes the call away from cuDNN, and its stand-in is three launches. Where it stays, it goes back.
+            tensors = (given[name] for name in ("input", "weight", "bias", "running_mean", "running_var"))
+            result.target = torch.ops.aten.batch_norm.default
+            result.args = (*tensors, False, given["momentum"], given["eps"], torch.backends.cudnn.enabled)
         gain, offset = (
             (1.0 if given["weight"] is None else given["weight"]),
             (0.0 if given["bias"] is None else given["bias"]),

@@ -214,4 +214,5 @@ def measure(
     # The references may be what fills the GPU.
     allow(SETUP_SECONDS)
     store.give_way()
+    claimed().gpu.free_cached_memory()
     return attempt(store.host_cases)

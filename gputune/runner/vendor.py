@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from gputune.runner.torch_cuda import EQUAL, STOCK, Precision
 from gputune.runner.worker import SETUP_SECONDS, allow
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.tunable import Case
+from gputune.templates.windows import Windowed
 
 SAMPLES = 21
 # Looser than ours: the libraries round between unfused steps, and may use FFTs.
@@ -40,6 +42,7 @@ def side_by_side(operator: BuiltInKernel, candidates: Sequence[Candidate], polic
         cases = claimed().store.host_cases(operator)  # each is needed once, and PyTorch needs the room
         ours = [Contender(operator, candidate, cases, policy) for candidate in candidates]
         allow(SETUP_SECONDS)
+        gpu.free_cached_memory()
         try:
             torch = _import_torch()
             torch_cuda.free_graph_memory(torch)
@@ -63,7 +66,7 @@ def side_by_side(operator: BuiltInKernel, candidates: Sequence[Candidate], polic
 def _fastest(times: Mapping[str, Timing], floor: float, problem: str, ours: Outcome) -> Outcome:
     if not times:
         return Outcome(failure=Failure.EXCEPTION, message=problem)
-    label, best = min(times.items(), key=lambda pair: pair[1].seconds)
+    label, best = min(times.items(), key=lambda pair: (pair[1].seconds < floor, pair[1].seconds))
     if best.seconds < floor:
         message = f"{label} seemed to take {best.seconds:.3g} s, which is under the roofline of {floor:.3g} s"
         return Outcome(failure=Failure.EXCEPTION, message=message)
@@ -73,6 +76,8 @@ def _fastest(times: Mapping[str, Timing], floor: float, problem: str, ours: Outc
 def _least_seconds(operator: BuiltInKernel, precision: Precision, cold: bool) -> float:
     """Warm buffers need not come from DRAM, and TF32 runs on the tensor cores."""
     flops, traffic = operator.least_work
+    if isinstance(operator.workload, Windowed):  # an FFT's work does not grow with the window
+        flops = min(flops, 2 * operator.flops / math.prod(operator.workload.window))
     dtype = FLOAT16.name if precision.conv_tf32 else operator.workload.dtype
     return max(roofline(flops, traffic if cold else 0, dtype, operator.target), SHORTEST_CALL_SECONDS)
 

@@ -126,6 +126,10 @@ def empty(shape, dtype=float):
     return array.view(ndarray)
 
 
+def get_default_memory_pool():
+    return cuda.MemoryPool()
+
+
 def full(shape, fill_value, dtype=None):
     array = empty(shape, dtype)
     array[...] = fill_value

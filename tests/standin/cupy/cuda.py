@@ -243,6 +243,9 @@ class MemoryPool:
     def __init__(self):
         self._blocks = []
 
+    def free_all_blocks(self):
+        pass
+
     def malloc(self, size):
         raise NotImplementedError
 
