@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from gputune.core.kernel import Launch as Launch
     from gputune.core.space import Space as Space
     from gputune.deploy.exporting import export as export
-    from gputune.deploy.library import UntunedWarning as UntunedWarning
     from gputune.deploy.library import load as load
+    from gputune.deploy.loader import UntunedWarning as UntunedWarning
     from gputune.frontend import load_tasks as load_tasks
     from gputune.rotor.chains import stages_from_records as stages_from_records
     from gputune.rotor.plan import Stage as Stage
@@ -37,7 +37,8 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "rotor.chains": ("stages_from_records",),
     "deploy.exporting": ("export",),
-    "deploy.library": ("UntunedWarning", "load"),
+    "deploy.library": ("load",),
+    "deploy.loader": ("UntunedWarning",),
     "core.errors": ("Error",),
     "frontend": ("load_tasks",),
     "core.kernel": ("Buffer", "Kernel", "Launch"),

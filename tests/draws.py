@@ -22,7 +22,7 @@ def draw_workload(rng, op, variant):
         if variant.startswith(("simt", "wino"))
         else rng.choice(["float32", "float16"])
     )
-    activation = rng.choice(ACTIVATIONS)
+    activation = rng.choice(list(ACTIVATIONS))
     epilogue = {"dtype": dtype, "bias": rng.random() < 0.5, "residual": rng.random() < 0.5, "activation": activation}
     if op == "broadcast_add":
         shape = [rng.choice(SIZES[:9]) for _ in range(rng.randrange(5))]

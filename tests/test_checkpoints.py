@@ -10,8 +10,7 @@ import pytest
 from support import ADD, DENSE, ROOT, run_python
 
 import gputune as gt
-from gputune.cli.checkpoints import plan
-from gputune.rotor import tables
+from gputune.rotor import plan, tables
 
 
 def draw_chain(rng, most):

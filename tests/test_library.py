@@ -175,7 +175,7 @@ def test_a_kernel_loads_on_the_librarys_gpu_from_any_thread(standin):
 def test_per_thread_streams_have_scratch_of_their_own_which_a_graph_keeps(cuda):
     cupy, (inputs, expected) = gpu.import_cupy(), prepared(DEEP, "cuda")
     kernel, y = gt.load(None, "cuda").bind(DEEP, w=inputs["w"]), to_device("cuda", np.zeros((8, 8), "f"))
-    program, scratch, both = kernel._program, set(), threading.Barrier(2)
+    program, scratch, both = kernel.program, set(), threading.Barrier(2)
     launcher = program.launcher
     program.launcher = lambda launch, arrays: (
         scratch.add(arrays[launch.args.index("partials")].data.ptr),

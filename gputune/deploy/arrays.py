@@ -150,7 +150,7 @@ class TorchArrays(ArrayLibrary):
 
 
 class ArrayLibraries:
-    """Finds an array's kind, quickly from the second time on."""
+    """Finds an array's library, quickly from the second time on."""
 
     def __init__(self, gpu: Gpu | None, may_compile: bool) -> None:
         self._gpu = gpu
@@ -159,14 +159,14 @@ class ArrayLibraries:
         self.by_type: dict[type, ArrayLibrary] = {}
 
     def of(self, name: str, array: Any) -> ArrayLibrary:
-        if kind := self.by_type.get(type(array)):
-            return kind
+        if library := self.by_type.get(type(array)):
+            return library
         if isinstance(array, self._gpu.cupy.ndarray if self._gpu else np.ndarray):
-            kind = self.native
+            library = self.native
         elif "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-            kind = self._torch = self._torch or TorchArrays(self._gpu)
+            library = self._torch = self._torch or TorchArrays(self._gpu)
         else:
             where = "on a GPU" if self._gpu else "offline"
             given = f"{type(array).__module__}.{type(array).__name__}"
             raise InputError(f"{where}, {name} must be a {self.native.name} array or a PyTorch tensor, not {given}")
-        return self.by_type.setdefault(type(array), kind)
+        return self.by_type.setdefault(type(array), library)

@@ -17,10 +17,10 @@ class Program:
     Scratch is kept, and not freed after the call, because a captured graph goes on using it.
     """
 
-    def __init__(self, kernel: Kernel, launcher: Launcher, kinds: ArrayLibraries) -> None:
+    def __init__(self, kernel: Kernel, launcher: Launcher, libraries: ArrayLibraries) -> None:
         self.kernel = kernel
         self.launcher = launcher
-        self.kinds = kinds
+        self.libraries = libraries
         self.inputs = {buffer.name: buffer for buffer in kernel.buffers if buffer.role == "input"}
         self.output = kernel.output
         self.output_bytes = kernel.output.nbytes
@@ -33,53 +33,56 @@ class Program:
         # Two threads on one stream must not interleave launches that share scratch.
         self._launching = threading.Lock()
 
-    def address(self, kind: ArrayLibrary, buffer: Buffer, array: Any) -> int:
+    def address(self, library: ArrayLibrary, buffer: Buffer, array: Any) -> int:
         """Checks the array against the buffer. Returns 0 if the kernel cannot use it where it lies."""
-        if self.kinds.by_type.get(type(array)) is not kind and self.kinds.of(buffer.name, array) is not kind:
-            raise InputError(f"{buffer.name} must be a {kind.name} array, like the others")
-        dtype = self._dtypes.get((kind, buffer.dtype))
+        if (
+            self.libraries.by_type.get(type(array)) is not library
+            and self.libraries.of(buffer.name, array) is not library
+        ):
+            raise InputError(f"{buffer.name} must be a {library.name} array, like the others")
+        dtype = self._dtypes.get((library, buffer.dtype))
         if dtype is None:
-            dtype = self._dtypes[kind, buffer.dtype] = kind.dtype(buffer.dtype)
+            dtype = self._dtypes[library, buffer.dtype] = library.dtype(buffer.dtype)
         if array.shape != buffer.shape or array.dtype != dtype:
             raise InputError(
                 f"{buffer.name} must be {buffer.dtype} of shape {list(buffer.shape)}, "
                 f"not {array.dtype} of shape {list(array.shape)}"
             )
-        address = kind.address(array)
+        address = library.address(array)
         return 0 if address % buffer.alignment else address
 
-    def usable(self, kind: ArrayLibrary, buffer: Buffer, array: Any) -> tuple[Any, int, int]:
+    def usable(self, library: ArrayLibrary, buffer: Buffer, array: Any) -> tuple[Any, int, int]:
         """The array, or a copy if it is strided or misaligned, and the addresses that it spans."""
-        address = self.address(kind, buffer, array)
+        address = self.address(library, buffer, array)
         if not address:
-            array, source = kind.empty(buffer.shape, buffer.dtype), array
-            kind.copy(array, source)
-            address = kind.address(array)
+            array, source = library.empty(buffer.shape, buffer.dtype), array
+            library.copy(array, source)
+            address = library.address(array)
         return array, address, address + self._sizes[buffer.name]
 
-    def allocate(self, kind: ArrayLibrary, *roles: str) -> tuple[dict[str, Any], object]:
+    def allocate(self, library: ArrayLibrary, *roles: str) -> tuple[dict[str, Any], object]:
         """Launch arguments for new buffers with these roles, and what keeps them alive."""
-        arrays = {b.name: kind.empty(b.shape, b.dtype) for b in self.kernel.buffers if b.role in roles}
-        return {name: kind.argument(array) for name, array in arrays.items()}, arrays
+        arrays = {b.name: library.empty(b.shape, b.dtype) for b in self.kernel.buffers if b.role in roles}
+        return {name: library.argument(array) for name, array in arrays.items()}, arrays
 
-    def launch(self, kind: ArrayLibrary, arguments: dict[str, Any], repack: bool, compute: bool = True) -> None:
-        stream, on_stream = kind.stream()
+    def launch(self, library: ArrayLibrary, arguments: dict[str, Any], repack: bool, compute: bool = True) -> None:
+        stream, on_stream = library.stream()
         try:
             with self._launching, on_stream:
                 if self._has_scratch:
-                    arguments.update(self._scratch_on(kind, stream, repack and compute))
+                    arguments.update(self._scratch_on(library, stream, repack and compute))
                 for launch in self.kernel.launches:
                     if repack if launch.once else compute:
                         self.launcher(launch, [arguments[name] for name in launch.args])
         except TrialError as error:
             raise Error(f"the kernel failed: {error}") from error
 
-    def _scratch_on(self, kind: ArrayLibrary, stream: int, with_packed: bool) -> dict[str, Any]:
-        per_thread, key = stream == PER_THREAD_STREAM, (kind, stream, with_packed)
+    def _scratch_on(self, library: ArrayLibrary, stream: int, with_packed: bool) -> dict[str, Any]:
+        per_thread, key = stream == PER_THREAD_STREAM, (library, stream, with_packed)
         kept: Any = vars(self._thread_scratch) if per_thread else self._scratch
         if key not in kept:
-            kept[key] = self.allocate(kind, "scratch", *(["packed"] if with_packed else []))
-        if per_thread and kind.is_capturing():
+            kept[key] = self.allocate(library, "scratch", *(["packed"] if with_packed else []))
+        if per_thread and library.is_capturing():
             self._captured[id(kept[key])] = kept[key]  # the graph may outlive the thread
         arguments: dict[str, Any] = kept[key][0]
         return arguments
@@ -91,50 +94,50 @@ class BoundKernel:
     def __init__(self, program: Program, fixed: Mapping[str, Any]) -> None:
         if unknown := fixed.keys() - program.inputs.keys():
             raise InputError(f"the kernel has no input {min(unknown)}; it takes {', '.join(program.inputs)}")
-        self._program = program
+        self.program = program
         self._free = {name: buffer for name, buffer in program.inputs.items() if name not in fixed}
-        self._kind = kind = next((program.kinds.of(name, array) for name, array in fixed.items()), None)
+        self._library = library = next((program.libraries.of(name, array) for name, array in fixed.items()), None)
         self._arguments: dict[str, Any] = {}
         self._spans: list[tuple[Any, int, int]] = []
         needed = {name for launch in program.kernel.launches if launch.once for name in launch.args}
         self._repacks = bool(needed)  # on every call, unless all that it reads is fixed
-        if kind is None:
+        if library is None:
             return
-        self._spans = [program.usable(kind, program.inputs[name], array) for name, array in fixed.items()]
-        self._arguments = {name: kind.argument(span[0]) for name, span in zip(fixed, self._spans, strict=True)}
+        self._spans = [program.usable(library, program.inputs[name], array) for name, array in fixed.items()]
+        self._arguments = {name: library.argument(span[0]) for name, span in zip(fixed, self._spans, strict=True)}
         if needed and not needed & self._free.keys():
-            packed, self._packed = program.allocate(kind, "packed")
+            packed, self._packed = program.allocate(library, "packed")
             self._arguments |= packed
-            program.launch(kind, dict(self._arguments), repack=True, compute=False)
+            program.launch(library, dict(self._arguments), repack=True, compute=False)
             self._repacks = False
-        kind.wait()  # later calls may come on other streams
+        library.wait()  # later calls may come on other streams
 
     def __call__(self, *arrays: Any, out: Any = None, **named: Any) -> Any:
-        program, free = self._program, self._free
+        program, free = self.program, self._free
         if named or len(arrays) != len(free):
             arrays = self._in_order(arrays, named)
-        kind = self._kind or program.kinds.of("the input", arrays[0] if arrays else out)
+        library = self._library or program.libraries.of("the input", arrays[0] if arrays else out)
         arguments, spans = self._arguments.copy(), self._spans.copy()
         for buffer, array in zip(free.values(), arrays, strict=True):
-            span = program.usable(kind, buffer, array)
+            span = program.usable(library, buffer, array)
             spans.append(span)
-            arguments[buffer.name] = kind.argument(span[0])
+            arguments[buffer.name] = library.argument(span[0])
 
         output, result = program.output, out
         if out is not None:
-            start = program.address(kind, output, out)
-            kind.require_writable(out)
+            start = program.address(library, output, out)
+            library.require_writable(out)
             end = start + program.output_bytes
             for _, first, last in spans:
                 if first < end and start < last:
                     start = 0  # blocks would overwrite what others have yet to read
         if out is None or not start:
-            result = kind.empty(output.shape, output.dtype)
-        arguments[output.name] = kind.argument(result)
-        program.launch(kind, arguments, self._repacks)
+            result = library.empty(output.shape, output.dtype)
+        arguments[output.name] = library.argument(result)
+        program.launch(library, arguments, self._repacks)
         if out is None or result is out:
             return result
-        kind.copy(out, result)
+        library.copy(out, result)
         return out
 
     def _in_order(self, arrays: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -1,17 +1,87 @@
-"""Times a patched layer against the PyTorch operators that it would replace."""
+"""Decides which layers stay with PyTorch: by the vendor's recorded times, or by timing both."""
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from gputune.backend.gpu import Gpu
+from gputune.core.errors import InputError
 from gputune.core.wording import duration
+from gputune.core.workload import Workload
+from gputune.deploy.call import Program
+from gputune.deploy.loader import KernelLoader
+from gputune.deploy.torch_layer import KernelCall, WeightBinder
+from gputune.frontend.torch_graph import Traced
+from gputune.graph.fusion import Layer
 from gputune.runner import timing, torch_cuda
+from gputune.runner.torch_cuda import EQUAL, STOCK, Precision
+
+Duels = dict[Hashable, str | None]  # what timing each layer against PyTorch's own call came to
 
 _one_at_a_time = threading.Lock()
+
+
+class Referee:
+    """With no `duels` to keep, it times nothing."""
+
+    def __init__(self, loader: KernelLoader, duels: Duels | None) -> None:
+        self._loader = loader
+        self._duels = duels
+
+    def objections(self, traced: Traced, layers: Sequence[Layer]) -> list[str | None]:
+        """For each layer, why it stays with PyTorch, or None."""
+        fx_nodes, before = {node.name: node for node in traced.module.graph.nodes}, len(self._duels or ())
+        reasons = [self._objection(traced, layer, fx_nodes) for layer in layers]
+        if len(self._duels or ()) > before:
+            torch_cuda.free_graph_memory(torch)
+        return reasons
+
+    def _objection(self, traced: Traced, layer: Layer, fx_nodes: dict[str, Any]) -> str | None:
+        loader, gpu, workload = self._loader, self._loader.gpu, layer.workload(traced.graph)
+        here, device = gpu.torch_device(torch).type if gpu else "cpu", fx_nodes[layer.output].meta["val"].device
+        if device.type != here:
+            raise InputError(f"the library's kernels run on {here}, but the module runs on {device}")
+        match, target = loader.lookup(workload), loader.catalog.target
+        precision = Precision.current(torch).bearing_on(workload, target) if gpu else EQUAL
+        recorded = {STOCK.bearing_on(workload, target): match.stock_seconds, EQUAL: match.vendor_seconds}.get(precision)
+        # Lower precision does not make the vendor slower, so a win at ours settles it too.
+        theirs = recorded or match.vendor_seconds
+        can_time = gpu is not None and self._duels is not None
+        if match.seconds and theirs and theirs < match.seconds:
+            # The vendor's time is that of its best fused call, which the module's separate operators may not reach.
+            if not can_time or len(layer.nodes) == 1:
+                return f"the vendor's kernel is faster: {duration(theirs)} against {duration(match.seconds)}"
+        elif recorded or not can_time:
+            return None
+        try:
+            return self._duel(traced, layer, fx_nodes, precision)
+        except RuntimeError as error:
+            return f"it could not be timed against PyTorch's own call: {error}"
+
+    def _duel(self, traced: Traced, layer: Layer, fx_nodes: dict[str, Any], precision: Precision) -> str | None:
+        loader, graph, result = self._loader, traced.graph, fx_nodes[layer.output].meta["val"]
+        constant = [key for key, name in layer.operands(()).items() if key in ("w", "bias") and name in graph.constants]
+        sources = [fx_nodes[name] for name in layer.operands(constant).values()]
+        strides = tuple(value.stride() for value in (result, *(node.meta["val"] for node in sources)))
+        key = (layer.workload(graph), precision, torch.backends.cudnn.benchmark, strides, *(n.op for n in layer.nodes))
+
+        def apart(workload: Workload) -> Program:
+            """With scratch of its own, so that nothing of the timing stays on the GPU."""
+            shared = loader.kernel(workload).program
+            return Program(shared.kernel, shared.launcher, shared.libraries)
+
+        assert loader.gpu is not None and self._duels is not None
+        if key not in self._duels:
+            self._duels[key] = duel(
+                loader.gpu,
+                KernelCall(WeightBinder(apart), graph, layer, result),
+                pytorch_call(traced.module, sources, fx_nodes[layer.output]),
+                [sample_like(node.meta["val"]) for node in sources],
+            )
+        return self._duels[key]
 
 
 def pytorch_call(module: Any, sources: Sequence[Any], result: Any) -> Any:

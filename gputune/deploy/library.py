@@ -1,24 +1,20 @@
 """`load`, and the library of kernels that it returns."""
 
-import threading
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gputune.backend.gpu import Gpu, count_gpus, trial_failures, uses_gpu
-from gputune.backend.host.device import HostDevice
+from gputune.backend.gpu import Gpu, count_gpus, uses_gpu
 from gputune.core.dtype import dtype_name
 from gputune.core.errors import Error, InputError, one_of
 from gputune.core.files import PathLike
-from gputune.core.kernel import Launcher
 from gputune.core.shapes import broadcast_shape
 from gputune.core.target import find_target
-from gputune.core.trial import TrialError
 from gputune.core.workload import Workload
-from gputune.deploy.arrays import ArrayLibraries
-from gputune.deploy.call import BoundKernel, Program
+from gputune.deploy.call import BoundKernel
 from gputune.deploy.entry import Entry
 from gputune.deploy.folder import read_folder
+from gputune.deploy.loader import KernelLoader
 from gputune.deploy.lookup import Catalog, Match
 from gputune.store.file import path_list, read_records
 from gputune.store.series import all_series, best_series
@@ -26,14 +22,12 @@ from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.conv2d import Conv2d
 from gputune.templates.ops.dense import Dense
 from gputune.templates.user import Template
-from gputune.tuner.task import Task, task_list, tunable_of
+from gputune.tuner.task import Task, task_list
 
 if TYPE_CHECKING:
+    from gputune.deploy.duel import Duels
     from gputune.deploy.model import Model
-
-
-class UntunedWarning(UserWarning):
-    """A layer runs on a config that was not tuned for it on this device."""
+    from gputune.deploy.patch import PatchedModule
 
 
 def load(
@@ -61,38 +55,32 @@ def load(
             raise Error(
                 f'target is {target}, but the current GPU is {gpu.info.name}; runner "offline" takes any target'
             )
-        return Library(Catalog(entries, gpu.info.name, gpu.info.target), gpu, strict, compile)
+        return Library(KernelLoader(Catalog(entries, gpu.info.name, gpu.info.target), gpu, strict, compile))
     only_target = target is None and len({entry.target.name for entry in entries}) == 1
-    return Library(
-        Catalog(entries, None, entries[0].target if only_target else find_target(target)), None, strict, compile
-    )
+    catalog = Catalog(entries, None, entries[0].target if only_target else find_target(target))
+    return Library(KernelLoader(catalog, None, strict, compile))
 
 
 class Library:
     """Made by `load`. Safe to call from several threads."""
 
-    def __init__(self, catalog: Catalog, gpu: Gpu | None, strict: bool, compile: bool) -> None:
-        self._catalog = catalog
-        self._gpu = gpu
-        self._strict = strict
-        self._compile = compile
-        self._kinds = ArrayLibraries(gpu, compile)
-        self._kernels: dict[Workload | Template, BoundKernel] = {}  # with nothing bound
-        self._duels: dict[Hashable, str | None] = {}  # what timing a layer against PyTorch's own call came to
-        self._loading: dict[Workload | Template, threading.Lock] = {}
+    def __init__(self, loader: KernelLoader) -> None:
+        self._loader = loader
+        self._duels: Duels = {}
 
     def lookup(self, workload: Workload | Template | Task) -> Match:
         """Which kernel the workload gets, and on what evidence."""
-        return self._lookup(_workload(workload), self._strict)
+        return self._loader.lookup(_workload(workload))
 
     def prepare(self, tasks: Iterable[Task | Workload | Template]) -> None:
         """Compile and load the kernels of these tasks now, so that no call has to."""
-        for task in task_list(tasks):
-            self._kernel(_workload(task))
+        for workload in map(_workload, task_list(tasks)):
+            if self._loader.serves(workload):
+                self._loader.kernel(workload)
 
     def bind(self, workload: Workload | Template | Task, **fixed: Any) -> BoundKernel:
         """The fast path: fixes inputs such as `w` and `bias`, and repacks them once. Bind again if they change."""
-        program = self._kernel(_workload(workload))._program
+        program = self._loader.kernel(_workload(workload)).program
         return BoundKernel(program, {name: array for name, array in fixed.items() if array is not None})
 
     def dense(
@@ -103,7 +91,7 @@ class Library:
         dense = Dense(rows + shape[-1:], w.shape, dtype, bias is not None, residual is not None, activation)
         if rows != shape[:-1]:
             return self._empty(x, (*shape[:-1], dense.features), dtype, out)
-        return self._kernel(dense)(x, w, bias=bias, residual=residual, out=out)
+        return self._loader.kernel(dense)(x, w, bias=bias, residual=residual, out=out)
 
     def conv2d(
         self,
@@ -128,7 +116,7 @@ class Library:
         )
         if empty:
             return self._empty(x, (0, *conv.output[1:]), dtype, out)
-        return self._kernel(conv)(x, w, bias=bias, residual=residual, out=out)
+        return self._loader.kernel(conv)(x, w, bias=bias, residual=residual, out=out)
 
     def broadcast_add(
         self, a: Any, b: Any, activation: str | None = None, *, on_mismatch: str = "error", out: Any = None
@@ -139,27 +127,29 @@ class Library:
             a, b = _truncated(a, b)
         if 0 in (*a.shape, *b.shape):
             return self._empty(a, broadcast_shape(tuple(a.shape), tuple(b.shape)), dtype, out)
-        return self._kernel(BroadcastAdd(a.shape, b.shape, dtype, activation))(a, b, out=out)
+        return self._loader.kernel(BroadcastAdd(a.shape, b.shape, dtype, activation))(a, b, out=out)
 
-    def patch(self, module: Any, example_inputs: Any = None, *, compare: bool = True) -> Any:
+    def patch(self, module: Any, example_inputs: Any = None, *, compare: bool = True) -> "PatchedModule":
         """An inference copy of a torch.nn.Module, whose layers call these kernels where they are the faster.
 
         With compare=False, a layer that has no recorded vendor time is taken without timing it against PyTorch.
         """
         from gputune.deploy.patch import PatchedModule
 
-        return PatchedModule(self, module, example_inputs, one_of("compare", compare, (True, False)))
+        return PatchedModule(
+            self._loader, module, example_inputs, self._duels if one_of("compare", compare, (True, False)) else None
+        )
 
     def model(self, path: PathLike, shapes: Mapping[str, Sequence[int]] | None = None) -> "Model":
         """A whole ONNX network, on these kernels."""
         from gputune.deploy.model import Model
 
-        return Model(self, path, shapes)
+        return Model(self._loader, path, shapes)
 
     def _describe(self, **arrays: Any) -> str:
         """The arrays' one dtype."""
         for name, array in arrays.items():
-            self._kinds.of(name, array)
+            self._loader.arrays.of(name, array)
         dtypes = {name: dtype_name(array.dtype) for name, array in arrays.items()}
         if len(set(dtypes.values())) > 1:
             raise InputError(f"the arrays must have one dtype, not {dtypes}")
@@ -168,48 +158,7 @@ class Library:
     def _empty(self, like: Any, shape: tuple[int, ...], dtype: str, out: Any) -> Any:
         if out is not None and self._describe(x=like, out=out) and tuple(out.shape) != shape:
             raise InputError(f"out must have shape {list(shape)}, not {list(out.shape)}")
-        return self._kinds.of("x", like).empty(shape, dtype) if out is None else out
-
-    def _lookup(self, workload: Workload | Template, strict: bool) -> Match:
-        match = self._catalog.find(
-            tunable_of(workload, self._catalog.target), exact_first=strict, built_only=not self._compile
-        )
-        here = self._catalog.device or self._catalog.target.name
-        if match is None:
-            raise Error(f"compile=False, and no loaded export has a kernel that runs on {here} for {workload}")
-        if strict and match.found != "exact":
-            raise Error(
-                f"strict=True, and there is no record on {here} for {workload}; the lookup found: {match.found}"
-            )
-        return match
-
-    def _kernel(self, workload: Workload | Template, quiet: bool = False) -> BoundKernel:
-        """`quiet` is for work that is never a task, and so has no record to miss."""
-        if kernel := self._kernels.get(workload):
-            return kernel
-        with self._loading.setdefault(workload, threading.Lock()):
-            if workload not in self._kernels:
-                match = self._lookup(workload, self._strict and not quiet)
-                if match.found != "exact" and not quiet:
-                    used = "the default config" if match.found == "default" else f"the config of {match.origin}"
-                    warnings.warn(
-                        f"no record on this device for {workload}; using {used}", UntunedWarning, stacklevel=3
-                    )
-                self._kernels[workload] = BoundKernel(Program(match._kernel, self._load(match), self._kinds), {})
-        return self._kernels[workload]
-
-    def _load(self, match: Match) -> Launcher:
-        kernel = match._kernel
-        try:
-            if self._gpu is None:
-                if not self._compile:
-                    raise Error("compile=False needs a GPU: offline, kernels have to be built with the host compiler")
-                return HostDevice().load(kernel)
-            # A new thread starts on GPU 0, and a module belongs to the GPU that was current when it loaded.
-            with trial_failures(), self._gpu.cupy.cuda.Device(self._gpu.info.index):
-                return self._gpu.load_image(kernel, match._cubin) if match._cubin else self._gpu.load(kernel)
-        except TrialError as error:
-            raise Error(f"the kernel {kernel.launches[-1].entry} does not load: {error}") from error
+        return self._loader.arrays.of("x", like).empty(shape, dtype) if out is None else out
 
 
 def _workload(given: object) -> Workload | Template:

@@ -67,6 +67,10 @@ class Catalog:
             found="default", config=tunable.default(), evidence=DEFAULT, _kernel=tunable.render(tunable.default())
         )
 
+    def predates(self, op: str) -> bool:
+        """Whether files are loaded, and none has a kernel of that operator."""
+        return bool(self._entries) and all(entry.workload["op"] != op for entry in self._entries)
+
     def _is_ours(self, entry: Entry) -> bool:
         if self.device is not None and entry.evidence == MEASURED:
             return entry.device == self.device

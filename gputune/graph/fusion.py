@@ -50,6 +50,8 @@ class Layer:
 
     def workload(self, graph: Graph) -> Workload:
         """Raises InputError if no kernel can compute it."""
+        if self.head.workload:
+            return self.head.workload
         (x, dtype), (w, _) = (graph.values[name] for name in self.head.inputs[:2])
         if x is None or w is None or dtype is None:
             raise InputError("its shapes are unknown")
@@ -76,6 +78,8 @@ class Layer:
 
     def operands(self, fixed: Collection[str]) -> dict[str, str]:
         """The values that the kernel is called with, by buffer, once those in `fixed` are bound."""
+        if self.head.workload:
+            return dict(zip(self.head.workload.input_shapes, self.head.inputs, strict=False))
         names = {"x": self.head.inputs[0], "w": self.head.inputs[1], "bias": self.bias, "residual": self.residual}
         return {key: name for key, name in names.items() if name and key not in fixed}
 
@@ -93,6 +97,8 @@ class Layer:
         return {key: np.array(array, graph.values[self.output].dtype, order="C") for key, array in found.items()}
 
     def exact_parameters(self, graph: Graph) -> dict[str, Array]:
+        if self.head.workload:
+            return {}
         names = {"w": self.head.inputs[1], "bias": self.bias}
         found = {key: graph.numbers(name) for key, name in names.items() if name in graph.constants and name}
         for node in self.folded:
@@ -135,6 +141,7 @@ def fuse(graph: Graph) -> list[Layer]:
     for layer in layers:
         layer.activation, nodes = _activation_after(graph, layer.output)
         layer.nodes += nodes
+    layers += [Layer([node]) for node in graph.nodes if node.workload]
     position = {node: index for index, node in enumerate(graph.nodes)}
     return sorted(layers, key=lambda layer: position[layer.head])
 
@@ -144,6 +151,8 @@ def graph_tasks(graph: Graph) -> TaskList:
     fused = {node for layer in layers for node in layer.nodes}
     rest = Counter((node.op, node.note) for node in graph.nodes if node not in fused and node.op not in BOOKKEEPING)
     untuned = [f"{count} × {op}" + (f" ({note})" if note else "") for (op, note), count in rest.most_common()]
+    # Optional operators come last, so that a new one leaves the other tasks their numbers.
+    layers.sort(key=lambda layer: layer.workload(graph).optional)
     return TaskList((Task(layer.workload(graph), name=layer.head.name) for layer in layers), untuned)
 
 

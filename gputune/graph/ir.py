@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gputune.core.shapes import Shape
-from gputune.core.workload import Array
+from gputune.core.workload import Array, Workload
 
 
 class Value(NamedTuple):
@@ -30,6 +30,8 @@ class Node:
     outputs: list[str]
     attributes: dict[str, Any] = field(default_factory=dict)
     note: str = ""  # why it is not tuned, where one might expect it to be
+    # Set by a reader where the node is one optional operator, with nothing to fuse. Its inputs are the workload's.
+    workload: Workload | None = None
 
 
 @dataclass

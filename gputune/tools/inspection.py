@@ -1,8 +1,9 @@
 """What can be learned about a kernel without a GPU."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from gputune.backend import nvrtc, sass
 from gputune.backend.host.device import HostDevice, HostModule, Traffic
@@ -10,6 +11,8 @@ from gputune.core.errors import Error
 from gputune.core.kernel import Kernel, Launch, resident_blocks
 from gputune.core.target import Target
 from gputune.core.trial import TrialError
+
+T = TypeVar("T")
 
 
 def inspect_kernel(kernel: Kernel, target: Target) -> list[dict[str, Any]]:
@@ -56,7 +59,7 @@ def _traffic(module: HostModule, kernel: Kernel, launch: Launch) -> dict[str, in
     return {field[0]: getattr(counts, field[0]) for field in Traffic._fields_}
 
 
-def _attempt(function: Any, *args: Any) -> tuple[Any, str]:
+def _attempt(function: Callable[..., T], *args: Any) -> tuple[T | None, str]:
     """The result, or why there is none: a missing tool leaves the other figures standing."""
     try:
         return function(*args), ""

@@ -1,0 +1,91 @@
+"""Finds and loads each workload's kernel once, for plain calls, patched modules and whole models alike."""
+
+import threading
+import warnings
+
+from gputune.backend.gpu import Gpu, trial_failures
+from gputune.backend.host.device import HostDevice
+from gputune.core.errors import Error
+from gputune.core.kernel import Launcher
+from gputune.core.trial import TrialError
+from gputune.core.workload import Workload
+from gputune.deploy.arrays import ArrayLibraries
+from gputune.deploy.call import BoundKernel, Program
+from gputune.deploy.lookup import Catalog, Match
+from gputune.templates.user import Template
+from gputune.tuner.task import tunable_of
+
+
+class UntunedWarning(UserWarning):
+    """A layer runs on a config that was not tuned for it on this device."""
+
+
+class KernelLoader:
+    """`gpu` is None offline. Safe to call from several threads."""
+
+    def __init__(self, catalog: Catalog, gpu: Gpu | None, strict: bool, may_compile: bool) -> None:
+        self.catalog = catalog
+        self.gpu = gpu
+        self.may_compile = may_compile
+        self.arrays = ArrayLibraries(gpu, may_compile)
+        self._strict = strict
+        self._kernels: dict[Workload | Template, BoundKernel] = {}
+        self._loading: dict[Workload | Template, threading.Lock] = {}
+
+    def lookup(self, workload: Workload | Template) -> Match:
+        return self._lookup(workload, self._strict)
+
+    def serves(self, workload: Workload | Template) -> bool:
+        """False where a network's optional operator stays with PyTorch or the arrays.
+
+        It does where the loaded files were tuned without that operator, and wherever asking for it would be an error.
+        """
+        if isinstance(workload, Template) or not workload.optional:
+            return True
+        if self.catalog.predates(workload.op):
+            return False
+        match = self._find(workload, self._strict)
+        return match is not None and (match.found == "exact" or not self._strict)
+
+    def _find(self, workload: Workload | Template, strict: bool) -> Match | None:
+        tunable = tunable_of(workload, self.catalog.target)
+        return self.catalog.find(tunable, exact_first=strict, built_only=not self.may_compile)
+
+    def _lookup(self, workload: Workload | Template, strict: bool) -> Match:
+        match = self._find(workload, strict)
+        here = self.catalog.device or self.catalog.target.name
+        if match is None:
+            raise Error(f"compile=False, and no loaded export has a kernel that runs on {here} for {workload}")
+        if strict and match.found != "exact":
+            raise Error(
+                f"strict=True, and there is no record on {here} for {workload}; the lookup found: {match.found}"
+            )
+        return match
+
+    def kernel(self, workload: Workload | Template, quiet: bool = False) -> BoundKernel:
+        """With nothing bound. `quiet` is for work that is never a task, and so has no record to miss."""
+        if kernel := self._kernels.get(workload):
+            return kernel
+        with self._loading.setdefault(workload, threading.Lock()):
+            if workload not in self._kernels:
+                match = self._lookup(workload, self._strict and not quiet)
+                if match.found != "exact" and not quiet:
+                    used = "the default config" if match.found == "default" else f"the config of {match.origin}"
+                    warnings.warn(
+                        f"no record on this device for {workload}; using {used}", UntunedWarning, stacklevel=3
+                    )
+                self._kernels[workload] = BoundKernel(Program(match._kernel, self._load(match), self.arrays), {})
+        return self._kernels[workload]
+
+    def _load(self, match: Match) -> Launcher:
+        kernel = match._kernel
+        try:
+            if self.gpu is None:
+                if not self.may_compile:
+                    raise Error("compile=False needs a GPU: offline, kernels have to be built with the host compiler")
+                return HostDevice().load(kernel)
+            # A new thread starts on GPU 0, and a module belongs to the GPU that was current when it loaded.
+            with trial_failures(), self.gpu.cupy.cuda.Device(self.gpu.info.index):
+                return self.gpu.load_image(kernel, match._cubin) if match._cubin else self.gpu.load(kernel)
+        except TrialError as error:
+            raise Error(f"the kernel {kernel.launches[-1].entry} does not load: {error}") from error

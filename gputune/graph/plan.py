@@ -1,0 +1,190 @@
+"""A Plan: how to run a network on one set of input shapes, as plain data."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gputune.core.errors import InputError
+from gputune.core.kernel import Kernel, Launch
+from gputune.core.shapes import Shape
+from gputune.core.workload import OUTPUT, Array, Workload
+from gputune.graph import array_ops
+from gputune.graph.fusion import Layer, fuse
+from gputune.graph.ir import Graph, Node, Value
+from gputune.templates.ops.conv2d import Conv2d
+
+BEFORE = -1  # the step at which inputs and constants come to be
+
+# The kernel for a workload, and whether the workload is a task of the network. None leaves the node to the arrays.
+Choose = Callable[[Workload, bool], Kernel | None]
+
+
+@dataclass(frozen=True)
+class PlanBuffer:
+    """It lives from step `first` to step `last`. What outlasts a run has the number of steps as its `last`."""
+
+    value: Value
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class LaunchStep:
+    kernel: str
+    launch: Launch  # its arguments are the plan's buffers, which must be contiguous and aligned
+
+
+@dataclass(frozen=True)
+class ArrayStep:
+    """A node that NumPy or CuPy computes. Its results may be strided views."""
+
+    node: Node
+    settings: tuple[Array | None, ...] = ()  # its further inputs, which stay on the host
+
+
+Step = LaunchStep | ArrayStep
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    buffers: Mapping[str, PlanBuffer]
+    constants: Mapping[str, Array]
+    kernels: Mapping[str, Kernel]
+    setup: tuple[LaunchStep, ...]  # run once, to repack constants
+    steps: tuple[Step, ...]
+    index_limits: tuple[tuple[str, int], ...]  # inputs that index rows, and how many rows there are
+
+
+def build_plan(graph: Graph, inputs: Sequence[str], choose: Choose) -> Plan:
+    builder = _Builder(graph, choose)
+    chosen = [(layer, choose(layer.workload(graph), True)) for layer in fuse(graph)]
+    layers = {layer.nodes[-1]: (layer, kernel) for layer, kernel in chosen if kernel}
+    fused = {node for layer, _ in layers.values() for node in layer.nodes}
+    for node in graph.nodes:
+        if node in layers:
+            builder.add_layer(*layers[node])
+        elif node not in fused:
+            builder.add_node(node)
+    return builder.finish(tuple(inputs))
+
+
+def _uses(step: Step) -> Sequence[str]:
+    return step.launch.args if isinstance(step, LaunchStep) else [*step.node.inputs, *step.node.outputs]
+
+
+class _Builder:
+    def __init__(self, graph: Graph, choose: Choose) -> None:
+        self.graph = graph
+        self.choose = choose
+        self.values = dict(graph.values)
+        self.constants = dict(graph.constants)
+        self.kernels: dict[str, Kernel] = {}
+        self.setup: list[LaunchStep] = []
+        self.steps: list[Step] = []
+
+    def add_layer(self, layer: Layer, kernel: Kernel) -> None:
+        fixed = layer.parameters(self.graph)
+        names = layer.operands(fixed) | {OUTPUT: layer.output}
+        for key, array in fixed.items():
+            names[key] = self._new(f"{layer.output}.{key}", Value(array.shape, array.dtype.name))
+            self.constants[names[key]] = array
+        self._add_kernel(layer.workload(self.graph).name, kernel, names)
+
+    def add_node(self, node: Node) -> None:
+        graph = self.graph
+        settings = node.inputs[1:] if node.op in array_ops.SETTINGS else []
+        problem = None
+        if (node.op not in array_ops.FUNCTIONS and node.op != "MatMul") or (node.note and node.op != "Add"):
+            problem = node.note or "these settings are not supported"
+        elif graph.values[node.outputs[0]].shape is None or any(n and n not in graph.constants for n in settings):
+            problem = "its shape or settings depend on the data"
+        elif node.op == "Pad" and node.attributes.get("mode", "constant") != "constant":
+            problem = "only its constant mode is supported"
+        if problem:
+            raise InputError(f"gputune cannot run node {node.name!r} ({node.op}): {problem}")
+        if node.op == "MatMul":
+            self._add_matmul(node)
+        else:
+            operands = replace(node, inputs=node.inputs[: len(node.inputs) - len(settings)])
+            self.steps.append(ArrayStep(operands, tuple(map(graph.constants.get, settings))))
+
+    def finish(self, inputs: tuple[str, ...]) -> Plan:
+        graph, end = self.graph, len(self.steps)
+        prepared = [name for step in self.setup for name in step.launch.args]
+        first, last = (
+            dict.fromkeys([*inputs, *self.constants, *prepared], BEFORE),
+            dict.fromkeys([*inputs, *prepared], BEFORE),
+        )
+        for index, step in enumerate(self.steps):
+            for name in filter(None, _uses(step)):
+                first.setdefault(name, index)
+                last[name] = end if first[name] == BEFORE else index
+        last |= dict.fromkeys(graph.outputs, end)
+        # CuPy wraps an index that is out of range, so those that the caller gives are checked first.
+        limits = tuple(
+            (node.inputs[1], (graph.values[node.inputs[0]].shape or ())[node.attributes.get("axis", 0)])
+            for node in graph.nodes
+            if node.op == "Gather" and node.inputs[1] in inputs
+        )
+        return Plan(
+            inputs,
+            tuple(graph.outputs),
+            {name: PlanBuffer(self.values[name], first[name], step) for name, step in last.items()},
+            {name: array for name, array in self.constants.items() if name in last},
+            self.kernels,
+            tuple(self.setup),
+            tuple(self.steps),
+            limits,
+        )
+
+    def _new(self, name: str, value: Value) -> str:
+        while name in self.values:
+            name += "'"
+        self.values[name] = value
+        return name
+
+    def _add_kernel(self, name: str, kernel: Kernel, names: dict[str, str]) -> None:
+        """`names` has the plan's buffers for the kernel's inputs and output."""
+        self.kernels[name] = kernel
+        own = {
+            b.name: self._new(f"{names[OUTPUT]}.{b.name}", Value(b.shape, b.dtype))
+            for b in kernel.buffers
+            if b.name not in names
+        }
+        steps = [
+            LaunchStep(name, replace(each, args=tuple((names | own)[arg] for arg in each.args)))
+            for each in kernel.launches
+        ]
+        repacked = {arg for step in steps if step.launch.once for arg in step.launch.args}
+        ahead = repacked <= {*self.constants.keys() & repacked, *own.values()}  # else the weight varies from run to run
+        for step in steps:
+            (self.setup if step.launch.once and ahead else self.steps).append(step)
+
+    def _add_matmul(self, node: Node) -> None:
+        """A product of two activations, as a grouped 1 × 1 convolution: CuPy cannot capture cuBLAS in a graph."""
+        (a, dtype), (b, _) = (self.values[name] for name in node.inputs)
+        assert a and b and dtype
+        a, b = a if len(a) > 1 else (1, *a), b if len(b) > 1 else (*b, 1)
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
+        groups, (m, k), n = math.prod(batch), a[-2:], b[-1]
+        try:
+            conv = Conv2d((1, groups * k, 1, n), (groups * m, k, 1, 1), groups=groups, dtype=dtype)
+        except InputError as error:
+            raise InputError(f"gputune cannot run node {node.name!r} (MatMul): {error}") from error
+
+        def shaped(name: str, matrices: Shape, final: Shape) -> str:
+            for op, shape in (("Reshape", matrices), ("Expand", (*batch, *matrices[-2:])), ("Reshape", final)):
+                source, name = name, self._new(f"{node.outputs[0]}.operand", Value(shape, dtype))
+                self.steps.append(ArrayStep(Node(op, node.name, [source], [name]), (None,)))
+            return name
+
+        names = {"w": shaped(node.inputs[0], a, conv.weight), "x": shaped(node.inputs[1], b, conv.input)}
+        names[OUTPUT] = self._new(f"{node.outputs[0]}.product", Value(conv.output, dtype))
+        kernel = self.choose(conv, False)
+        assert kernel is not None
+        self._add_kernel(conv.name, kernel, names)
+        self.steps.append(ArrayStep(Node("Reshape", node.name, [names[OUTPUT]], node.outputs)))
