@@ -119,3 +119,9 @@ def test_options_reach_the_layers_or_are_refused():
     ):
         with pytest.raises(gt.Error, match=next(iter(options), "not a built-in")):
             gt.load_tasks(source, **options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["€", "größe", "µ"])
+def test_a_name_survives_each_encoding(tmp_path, name, encoding):
+    assert load(tmp_path, f"op\tinput\tweight\tname\r\nadd\t4\t4\t{name}".encode(encoding))[0].name == name

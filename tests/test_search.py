@@ -1,9 +1,13 @@
 import random
 
+import numpy as np
 import pytest
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Matern
 from support import GRID, bowl, bowl_task
 
 import gputune as gt
+from gputune.search.gaussian import Posterior, Scales
 from gputune.search.protocol import SearchTask, hashable
 from gputune.search.shortlist import Shortlist
 
@@ -128,3 +132,12 @@ def test_a_seed_fixes_the_sequence():
     for calls, seed in zip(runs, (1, 1, 2), strict=True):
         gt.tune([bowl_task("x", calls), bowl_task("y", calls, scale=2)], trials=56, seed=seed)
     assert runs[0] == runs[1] != runs[2]
+
+
+def test_the_posterior_agrees_with_scikit_learns():
+    rng = np.random.default_rng(0)
+    x, y, asked, scales = rng.random((30, 3)), rng.random(30), rng.random((9, 3)), Scales(np.array([4.0, 9.0]), 2, 0.1)
+    ours, stretch = Posterior(x, y, np.array([0, 0, 1]), scales), np.array([2, 2, 3])
+    theirs = GaussianProcessRegressor(2 * Matern(nu=1.5), alpha=0.1, optimizer=None).fit(x * stretch, y)
+    np.testing.assert_allclose(ours.predict(asked), theirs.predict(asked * stretch, return_std=True))
+    np.testing.assert_allclose(ours.predict_jointly(asked)[1], theirs.predict(asked * stretch, return_cov=True)[1])

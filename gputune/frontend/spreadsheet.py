@@ -1,6 +1,5 @@
 """Reads a table as people and spreadsheets save it, and the values in its cells as they type them."""
 
-import codecs
 import csv
 import difflib
 import io
@@ -13,6 +12,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
 
+from charset_normalizer import from_bytes
+
 from gputune.core.errors import InputError
 
 T = TypeVar("T")
@@ -20,9 +21,10 @@ T = TypeVar("T")
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ROWS = 20_000
 MAX_TITLE_ROWS = 50
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
 DELIMITERS = ",;\t|"
 TOTALS = ("total", "totals", "subtotal", "grand_total")  # a row that starts with one only adds up the others
-OTHER_NAMES = {"dtype": ("data_type", "datatype"), "padding": ("pads",), "layout": ("data_format", "data_layout")}
+OTHER_NAMES = {"data_type": "dtype", "datatype": "dtype", "pads": "padding", "data_format": "layout"}
 BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null")
 
 
@@ -98,17 +100,11 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save it as CSV")
-    encodings = ["utf-8", "cp1252"]
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif data[:200].count(0) > len(data[:200]) // 4:
-        encodings = ["utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding).replace("\ufeff", "").rstrip("\x1a\0")
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
+    # Any text will do, however many symbols it has: the threshold is of how unlike prose it may be.
+    readings = from_bytes(data.rstrip(b"\x1a"), cp_isolation=ENCODINGS, threshold=1, preemptive_behaviour=False)
+    # Its own ranking goes by language, and takes a short UTF-8 table with one € in it for Windows-1252.
+    for reading in sorted(readings, key=lambda reading: reading.encoding != "utf_8"):
+        if "\0" not in (text := str(reading).replace("\ufeff", "").rstrip("\x1a\0")):
             return text
     raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
 
@@ -157,10 +153,11 @@ def _column_name(cell: str) -> str:
 def _columns(row: Row, header: Sequence[str], required: Sequence[str], known: Sequence[str]) -> list[str]:
     columns = [_column_name(cell) for cell in header]
     absent = [name for name in known if name not in columns]
+    meaningful = [name for name in absent if name != "name"]  # without that one, the layers are still right
     for position, (column, cell) in enumerate(zip(columns, header, strict=True), 1):
         if column in known and columns.count(column) > 1:
             raise row.error(column, "it appears twice")
-        if column not in known and (meant := _resembles(column, absent)):
+        if column not in known and (meant := next((name for name in meaningful if _resembles(column, name)), None)):
             raise row.error(str(position), f"{cell!r} looks like a misspelling of {meant!r}; correct it, or rename it")
     for name in required:
         if name in absent:
@@ -168,20 +165,18 @@ def _columns(row: Row, header: Sequence[str], required: Sequence[str], known: Se
     return columns
 
 
-def _resembles(column: str, names: Sequence[str]) -> str | None:
-    """A slip of a letter or two, or a shortened or lengthened name, such as pad, stride_h or has_bias."""
-    for name in names:
-        if sorted(column) == sorted(name) or (len(column) >= 3 and name.startswith(column)):
-            return name
-        if re.fullmatch(rf"{name}(s|_.{{1,5}})", column) and name != "name":
-            return name
-        if name in column.split("_") and name not in ("name", "count"):  # "parameter count" is a note
-            return name
-        one_letter = len(column) == len(name) and sum(a != b for a, b in zip(column, name, strict=True)) == 1
-        if (one_letter and name != "name") or column in OTHER_NAMES.get(name, ()):
-            return name
-    close = difflib.get_close_matches(column, [name for name in names if name != "name"], 1, 0.8)
-    return close[0] if close else None
+def _resembles(column: str, name: str) -> bool:
+    """Whether the heading, once spelt out, is the name but for one slip in each five letters."""
+    heading = _spelt_out(column, name)
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, heading, name).get_matching_blocks())
+    return max(len(heading), len(name)) - shared <= max(1, len(name) // 5)
+
+
+def _spelt_out(column: str, name: str) -> str:
+    """Pad, stride_h and has_bias stand for padding, stride and bias."""
+    shortened = len(column) >= 3 and name.startswith(column)
+    qualified = name in column.split("_") and name != "count"  # "parameter count" is a note
+    return name if shortened or qualified else OTHER_NAMES.get(column, column)
 
 
 def word(text: str) -> str:

@@ -2,11 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gputune.core.errors import Error, InputError, one_of, whole_number
 from gputune.rotor import tables as rotor
@@ -130,7 +131,7 @@ def _keep_all(stages: Sequence[Stage], held: int) -> Plan:
     return Plan(seconds=seconds, peak_bytes=peak, steps=steps, trade_off=((peak, seconds),))
 
 
-def _solver(name: str) -> Any:
+def _solver(name: str) -> Callable[[Chain, int], Tables]:
     if name == "auto":
         try:
             rotor.c_solver()
@@ -143,7 +144,7 @@ def _in_slots(stages: Sequence[Stage], held: int, budget: int, slots: int) -> Ch
     """The chain's input is held throughout, and the rest of the budget is cut into slots. Sizes round up."""
     free = budget - held
 
-    def column(sizes: Iterable[int]) -> Any:
+    def column(sizes: Iterable[int]) -> NDArray[np.int64]:
         return np.array(
             [min(slots + 1, -(-size * slots // free)) if free > 0 else (slots + 1) * bool(size) for size in sizes],
             np.int64,

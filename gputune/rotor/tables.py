@@ -5,10 +5,10 @@ outside m, and given the gradient of stage `last`'s output, which is held inside
 """
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,7 +66,7 @@ def solve_python(chain: Chain, slots: int) -> Tables:
     tables = Tables.empty(len(chain), slots)
     cost = tables.cost
 
-    def offer(first: int, last: int, choice: int, need: int, times: Any) -> None:
+    def offer(first: int, last: int, choice: int, need: int, times: NDArray[np.float64]) -> None:
         """`times` is for each m from `need` on. The first of equal offers stands."""
         better = np.flatnonzero(times < cost[first, last, need:])
         cost[first, last, need + better] = times[better]
@@ -100,7 +100,7 @@ def solve_c(chain: Chain, slots: int) -> Tables:
     return tables
 
 
-def c_solver() -> Any:
+def c_solver() -> Callable[..., None]:
     command = find_compiler("CC", ("cc", "gcc", "clang"))
     if command is None:
         raise Error('the C solver needs a C compiler: install gcc, name one in CC, or use solver="python"')
@@ -108,7 +108,7 @@ def c_solver() -> Any:
 
 
 @cache
-def _built(*command: str) -> Any:
+def _built(*command: str) -> Callable[..., None]:
     source = (Path(__file__).parent / "tables.c").read_text(encoding="utf-8")
     fill = ctypes.CDLL(str(build_library([*command, "-std=c99", "-O3", "-ffp-contract=off"], source, ".c"))).fill_tables
     fill.restype = None

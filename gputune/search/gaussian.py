@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
 from scipy.optimize import minimize
-from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import ConstantKernel, Matern
+from scipy.spatial.distance import cdist
 
 Floats = NDArray[np.float64]
 
@@ -38,22 +37,19 @@ def fit_scales(x: Floats, y: Floats, group_of_column: NDArray[np.intp], start: S
     distances = np.empty((groups, count * count))
     for group in range(groups):
         columns = x[:, group_of_column == group]
-        norms = (columns**2).sum(axis=1)
-        distances[group] = np.maximum(norms[:, None] + norms - 2 * columns @ columns.T, 0).ravel()
+        distances[group] = cdist(columns, columns, "sqeuclidean").ravel()
     centre = _logs(prior_scales(groups))
     spread = np.array([WEIGHT_SPREAD] * groups + [VARIANCE[1], NOISE[1]])
     identity = np.eye(count)
 
     def loss(logs: Floats) -> tuple[float, Floats]:
         weights, variance, noise = np.exp(logs[:-2]), np.exp(logs[-2]), np.exp(logs[-1])
-        radius = np.sqrt(3 * (weights @ distances)).reshape(count, count)
-        decay = variance * np.exp(-radius)
-        covariance = (1 + radius) * decay  # Matérn 3/2
+        covariance, by_distance = _matern((weights @ distances).reshape(count, count), variance)
         factor = cho_factor(covariance + noise * identity, lower=True, check_finite=False)
         inverse = cho_solve(factor, identity, check_finite=False)
         alpha = inverse @ y
         slope = (inverse - np.outer(alpha, alpha)) / 2  # of the loss, by each element of the covariance
-        by_weight = -1.5 * weights * (distances @ (slope * decay).ravel())
+        by_weight = weights * (distances @ (slope * by_distance).ravel())
         gradient = np.append(by_weight, [(slope * covariance).sum(), noise * np.trace(slope)])
         offset = (logs - centre) / spread
         return y @ alpha / 2 + np.log(np.diag(factor[0])).sum() + offset @ offset / 2, gradient + offset / spread
@@ -66,19 +62,35 @@ def fit_scales(x: Floats, y: Floats, group_of_column: NDArray[np.intp], start: S
 class Posterior:
     def __init__(self, x: Floats, y: Floats, group_of_column: NDArray[np.intp], scales: Scales) -> None:
         self.noise = scales.noise
+        self._variance = scales.variance
         self._stretch = np.sqrt(scales.weights)[group_of_column]
-        kernel = ConstantKernel(scales.variance) * Matern(nu=1.5)
-        self._process = GaussianProcessRegressor(kernel, alpha=scales.noise, optimizer=None).fit(x * self._stretch, y)
+        self._x = x
+        self._factor = cholesky(self._covariance(x, x) + self.noise * np.eye(len(y)), lower=True, check_finite=False)
+        self._y = self._whitened(y)
 
     def predict(self, x: Floats) -> tuple[Floats, Floats]:
         """Means and standard deviations."""
-        mean, deviation = self._process.predict(x * self._stretch, return_std=True)
-        return mean, deviation
+        links = self._whitened(self._covariance(self._x, x))
+        return self._y @ links, np.sqrt(np.maximum(self._variance - (links**2).sum(axis=0), 0))
 
     def predict_jointly(self, x: Floats) -> tuple[Floats, Floats]:
         """Means and their covariance."""
-        mean, covariance = self._process.predict(x * self._stretch, return_cov=True)
-        return np.atleast_1d(mean), np.atleast_2d(covariance)
+        links = self._whitened(self._covariance(self._x, x))
+        return self._y @ links, self._covariance(x, x) - links.T @ links
+
+    def _covariance(self, a: Floats, b: Floats) -> Floats:
+        return _matern(cdist(a * self._stretch, b * self._stretch, "sqeuclidean"), self._variance)[0]
+
+    def _whitened(self, values: Floats) -> Floats:
+        solved: Floats = solve_triangular(self._factor, values, lower=True, check_finite=False)
+        return solved
+
+
+def _matern(squared_distances: Floats, variance: float) -> tuple[Floats, Floats]:
+    """The Matérn 3/2 covariance, and its slope by the squared distance."""
+    radius = np.sqrt(3 * squared_distances)
+    decay = variance * np.exp(-radius)
+    return (1 + radius) * decay, -1.5 * decay
 
 
 def _logs(scales: Scales) -> Floats:

@@ -1,14 +1,13 @@
-"""The report's charts, as inline SVG and HTML."""
+"""The figures behind the report's chart."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from gputune.core.wording import duration
 from gputune.store.series import Series
 
-WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 900, 230, 84, 34, 12
+LEFT, BOTTOM, MARGIN = 84, 34, 12
 POINTS = 300
 
 
@@ -34,42 +33,24 @@ def latency_curve(series: Sequence[Series]) -> list[tuple[int, float]]:
     return [(int(index) + 1, float(total[index])) for index in shown]
 
 
-def line_chart(points: Sequence[tuple[int, float]], floor: float | None) -> str:
-    """A step line on axes from 0, with the roofline dashed."""
-    trials, top = points[-1][0], _round_up(max(seconds for _, seconds in points) or 1)
+class LineChart:
+    """The axes of chart.html."""
 
-    def x(trial: float) -> str:
-        return f"{LEFT + (WIDTH - LEFT - 2 * MARGIN) * trial / trials:.1f}"
+    WIDTH, HEIGHT = 900, 230
 
-    def y(seconds: float) -> str:
-        return f"{MARGIN + (HEIGHT - BOTTOM - MARGIN) * (1 - seconds / top):.1f}"
+    def __init__(self, points: Sequence[tuple[int, float]], floor: float | None) -> None:
+        self.points = points
+        self.floor = floor
+        self.trials = points[-1][0]
+        self._top = _round_up(max(seconds for _, seconds in points) or 1)
+        self.levels = [self._top * quarter / 4 for quarter in range(5)]
+        self.ticks = range(0, self.trials + 1, max(1, round(_round_up(self.trials / 8))))
 
-    parts = []
-    for level in np.linspace(0, top, 5):
-        parts.append(f'<path class="grid" d="M{x(0)} {y(level)}H{x(trials)}"/>')
-        parts.append(
-            f'<text x="{LEFT - 8}" y="{y(level)}" dy="4" text-anchor="end">{duration(level) if level else 0}</text>'
-        )
-    for trial in range(0, trials + 1, max(1, round(_round_up(trials / 8)))):
-        parts.append(f'<text x="{x(trial)}" y="{HEIGHT - 18}" text-anchor="middle">{trial}</text>')
-    parts.append(f'<text x="{x(trials / 2)}" y="{HEIGHT - 2}" text-anchor="middle">trials</text>')
-    if floor:
-        parts.append(f'<path class="floor" d="M{x(0)} {y(floor)}H{x(trials)}"/>')
-        parts.append(f'<text x="{x(0)}" y="{y(floor)}" dx="4" dy="-5">roofline</text>')
-    steps = "".join(f"H{x(trial)}V{y(seconds)}" for trial, seconds in points)
-    parts.append(f'<path class="line" d="M{x(points[0][0])} {y(points[0][1])}{steps}"/>')
-    parts.append(f'<circle r="3.5" cx="{x(trials)}" cy="{y(points[-1][1])}"/>')
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="Latency against trials">{"".join(parts)}</svg>'
+    def x(self, trial: float) -> float:
+        return round(LEFT + (self.WIDTH - LEFT - 2 * MARGIN) * trial / self.trials, 1)
 
-
-def bars(scale: float, **lengths: float | None) -> str:
-    """Bars on top of each other, by CSS class, as shares of `scale`."""
-    drawn = (
-        f'<i class="{name}" style="width:{100 * length / scale:.1f}%"></i>'
-        for name, length in lengths.items()
-        if length
-    )
-    return f'<div class="bars">{"".join(drawn)}</div>'
+    def y(self, seconds: float) -> float:
+        return round(MARGIN + (self.HEIGHT - BOTTOM - MARGIN) * (1 - seconds / self._top), 1)
 
 
 def _round_up(value: float) -> float:
