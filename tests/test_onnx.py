@@ -1,13 +1,19 @@
 import collections
 import functools
+import pickle
 import warnings
 
 import numpy as np
 import pytest
-from support import assert_close, to_device
+from support import assert_close, built_in, to_device
 
 import gputune as gt
+from gputune.backend.host.device import HostDevice
+from gputune.deploy.arrays import NumpyArrays
+from gputune.deploy.execution import Execution
+from gputune.frontend.onnx_graph import OnnxModel
 from gputune.graph import array_ops
+from gputune.graph.plan import build_plan
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -249,3 +255,23 @@ def test_a_model_names_the_cause_where_cupy_cannot_compile_for_the_gpu(cnn, stan
     standin(nvrtc=13)
     with pytest.raises(gt.Error, match=r"NVRTC 13.*sm_70.*CUDA 12\.6"):
         gt.load(None, "cuda").model(cnn)
+
+
+def test_a_plan_is_plain_data_with_lifetimes_and_repacks_ahead(tmp_path):
+    net = Builder(x=[1, 4, 6, 6], w=[4, 4, 1, 1])
+    first = net.Conv("x", net.random(4, 4, 3, 3), pads=[1] * 4)
+    path = net.save(tmp_path / "m.onnx", net.Conv(net.Tanh(first), "w"))
+
+    def choose(workload, is_task):
+        operator = built_in(workload)
+        return operator.render(operator.default() | {"variant": "simt_repacked"})
+
+    plan = pickle.loads(pickle.dumps(build_plan(OnnxModel(path).graph({}), ["x", "w"], choose)))
+    # A constant weight is repacked once, and one that is an input on every run.
+    assert [step.launch.entry[-6:] for step in plan.setup] == ["repack"] == [plan.steps[2].launch.entry[-6:]]
+    lives = {name: (buffer.first, buffer.last) for name, buffer in plan.buffers.items()}
+    assert (lives[first], lives[f"{first}.w"], lives[f"{first}.packed"]) == ((0, 1), (-1, -1), (-1, 4))
+    assert lives[plan.outputs[0]] == (3, 4) and plan.steps[1].node.op == "Tanh"
+    launchers = {name: HostDevice().load(kernel) for name, kernel in plan.kernels.items()}
+    inputs = {"x": net.random(1, 4, 6, 6), "w": net.random(4, 4, 1, 1)}
+    assert_close(Execution(plan, launchers, None, NumpyArrays()).run(inputs)[0], onnx_runtime(path, inputs)[0])
