@@ -23,6 +23,10 @@ def rows() -> dict[str, list[gt.Task]]:
     }
     found["copy-dense"] = [gt.Task(gt.Dense((m, 8192), (8192, 8192))) for m in (1, 4, 16)]
     found["copy-add"] = [gt.Task(gt.BroadcastAdd((2**16, 1024), (1024,)))]
+    found["pooling"] = [
+        gt.Task(gt.Pool2d((32, 64, 112, 112), 3, 2, 1)),
+        gt.Task(gt.Pool2d((32, 2048, 7, 7), kind="average")),
+    ]
     for batch in (1, 32):
         for network in ("resnet50", "mobilenet_v2"):
             for dtype, layout in (("float32", "NCHW"), ("float16", "NHWC")):

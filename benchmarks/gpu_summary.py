@@ -63,6 +63,7 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
         *found,
         ("dense 4096³ float32", "cuBLAS with TF32 off", "0.95×", measured("dense-float32")),
         ("dense 4096³ float16", "cuBLAS", "0.85× on a V100, 0.6× on Hopper", measured("dense-float16")),
+        ("ResNet-50's two poolings, batch 32", "PyTorch's best call and layout", "1.0×", measured("pooling")),
         ("dense with at most 16 rows", "a device copy's bandwidth", "0.85×", measured("copy-dense")),
         ("a broadcast-add of 256 MB", "a device copy's bandwidth", "0.95×", measured("copy-add")),
         (

@@ -1,4 +1,4 @@
-"""gputune: tunes CUDA kernels for the conv2d, dense and broadcast-add layers of a network.
+"""gputune: tunes CUDA kernels for the convolution, dense, addition and pooling layers of a network.
 
 The names in `__all__` are the public interface. Submodules are private.
 """
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from gputune.templates.ops.broadcast_add import BroadcastAdd as BroadcastAdd
     from gputune.templates.ops.conv2d import Conv2d as Conv2d
     from gputune.templates.ops.dense import Dense as Dense
+    from gputune.templates.ops.pool2d import Pool2d as Pool2d
     from gputune.templates.user import Template as Template
     from gputune.tuner.task import FunctionTask as FunctionTask
     from gputune.tuner.task import Task as Task
@@ -53,6 +54,7 @@ _EXPORTS = {
     "templates.ops.broadcast_add": ("BroadcastAdd",),
     "templates.ops.conv2d": ("Conv2d",),
     "templates.ops.dense": ("Dense",),
+    "templates.ops.pool2d": ("Pool2d",),
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

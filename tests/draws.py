@@ -11,6 +11,7 @@ VARIANTS = [
     *(("conv2d", core + suffix) for core in ("simt", "wmma", "mma") for suffix in ("", "_repacked")),
     *(("conv2d", name) for name in ("depthwise", "first_layer", "winograd2", "winograd4")),
     ("broadcast_add", "elementwise"),
+    ("pool2d", "teams"),
 ]
 
 
@@ -28,6 +29,8 @@ def draw_workload(rng, op, variant):
         shape = [rng.choice(SIZES[:9]) for _ in range(rng.randrange(5))]
         a, b = ([size if rng.random() < 0.65 else 1 for size in shape] for _ in "ab")
         return gt.BroadcastAdd(a, b[rng.randrange(len(b) + 1) // 2 :], dtype, activation)
+    if op == "pool2d":
+        return draw_pool(rng, dtype)
     if op == "dense":
         rows = (rng.randint(1, 16),) if variant == "gemv" else rng.choice([(), (2, 5), *((size,) for size in SIZES)])
         depth = rng.choice((*SIZES, 256, 257, 1000))
@@ -53,6 +56,17 @@ def draw_workload(rng, op, variant):
         filter_shape(layout, groups * filters, channels, window),
     )
     return gt.Conv2d(x, w, stride, padding, dilation, groups, layout, **epilogue)
+
+
+def draw_pool(rng, dtype):
+    kind, layout = rng.choice(["max", "average"]), rng.choice(["NCHW", "NHWC"])
+    x = image_shape(layout, rng.randint(1, 3), rng.choice(SIZES[:11]), [rng.choice(SIZES[4:11]) for _ in "hw"])
+    if rng.random() < 0.3:
+        return gt.Pool2d(x, kind=kind, layout=layout, dtype=dtype)
+    window, stride = ([rng.choice(values) for _ in "hw"] for values in ((1, 2, 3, 3, 4), (1, 2, 2, 3)))
+    padding, dilation = [rng.randrange(taps) for taps in window * 2], rng.choice((1, 2)) if kind == "max" else 1
+    settings = {"dilation": dilation, "count_include_pad": rng.random() < 0.5, "layout": layout, "dtype": dtype}
+    return gt.Pool2d(x, window, stride, padding, kind, **settings)
 
 
 def draw_case(rng, op, variant, target):

@@ -54,7 +54,7 @@ def cnn(tmp_path):
 
 def test_folding_and_fusion(cnn):
     tasks = gt.load_tasks(cnn, shapes={"x": (2, 3, 13, 13)})
-    assert [task.workload for task in tasks] == [
+    assert [task.workload for task in tasks if task.workload.op != "pool2d"] == [
         gt.Conv2d((2, 3, 13, 13), (8, 3, 3, 3), 2, 1, bias=True, activation="relu"),
         gt.Conv2d((2, 8, 7, 7), (8, 1, 2, 3), 1, (0, 1, 2, 1), (2, 1), 8, bias=True, activation="relu6"),
         gt.Conv2d((2, 8, 7, 7), (6, 8, 1, 1)),
@@ -69,7 +69,7 @@ def test_a_network_matches_onnx_runtime_untuned_half_tuned_and_tuned(cnn, runner
     assert_matches(gt.load(None, runner), cnn, x=(2, 3, 13, 13))
     for part in (tasks[:2], tasks[2:]):
         gt.tune(part, records, 2 * len(part), runner=runner)
-        assert_matches(gt.load(records, runner, strict=len(part) == 3), cnn, x=(2, 3, 13, 13))
+        assert_matches(gt.load(records, runner, strict=part[-1] is tasks[-1]), cnn, x=(2, 3, 13, 13))
 
 
 def test_on_a_gpu_each_run_replays_one_graph(cnn, cuda, monkeypatch):
@@ -110,8 +110,13 @@ def test_a_value_with_another_reader_is_not_fused_away(tmp_path):
     assert_matches(gt.load(None, "offline"), path, x=(4, 4))
 
 
-def test_the_packages_resnet50_is_the_built_in_one():
-    assert counted(gt.load_tasks(LIGHT / "light_resnet50.onnx")) == counted(gt.load_tasks("resnet50"))
+def test_the_packages_resnet50_is_the_built_in_one_and_its_poolings():
+    tasks = gt.load_tasks(LIGHT / "light_resnet50.onnx")
+    assert counted(tasks[:-2]) == counted(gt.load_tasks("resnet50"))
+    assert [task.workload for task in tasks[-2:]] == [
+        gt.Pool2d((1, 64, 112, 112), 3, 2, 1),
+        gt.Pool2d((1, 2048, 7, 7), kind="average"),
+    ]
 
 
 def test_squeezenet_with_random_weights_matches(tmp_path):

@@ -46,7 +46,7 @@ def test_a_patched_residual_cnn_matches_and_leaves_the_original_alone(runner, de
     before = copy.deepcopy(module.state_dict())
     patched = patched_after_tuning(module, x, tmp_path / "r.h5", runner)
     assert_same(patched(x), module, x)
-    assert [(layer.taken, layer.reason) for layer in patched.layers] == [(True, "exact")] * 9
+    assert [(layer.taken, layer.reason) for layer in patched.layers] == [(True, "exact")] * 11
     assert {getattr(layer.workload, "layout", layout) for layer in patched.layers} == {layout}
     assert module.training and all(parameter.requires_grad for parameter in module.parameters())
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
@@ -78,7 +78,7 @@ def test_both_routes_give_the_same_workloads(tmp_path):
         torch.onnx.export(module, (x,), tmp_path / "m.onnx", dynamo=False, opset_version=13, do_constant_folding=False)
     routes = (gt.load_tasks(module, example_inputs=(x,)), gt.load_tasks(tmp_path / "m.onnx"))
     by_torch, by_onnx = ({task.workload: task.count for task in tasks} for tasks in routes)
-    assert by_torch == by_onnx and sum(by_torch.values()) == 14
+    assert by_torch == by_onnx and sum(by_torch.values()) == 16
 
 
 class Awkward(nn.Module):

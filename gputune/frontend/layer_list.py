@@ -1,7 +1,7 @@
 """Layer lists: a CSV file with one layer in each row."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,9 @@ def _positive(text: str) -> int:
 
 _switch = _choice({True: "true yes y t on x 1 1.0 1,0 1.00", False: "false no n f off none 0 0.0 0,0 0.00"})
 _op = _choice(
-    {"conv2d": "conv2d conv conv_2d", "dense": "dense linear", "broadcast_add": "broadcast_add broadcastadd add"}
+    {name: name for name in OPERATORS}
+    | {"conv2d": "conv2d conv conv_2d", "dense": "dense linear", "broadcast_add": "broadcast_add broadcastadd add"}
+    | {"pool2d": "pool2d pool pool_2d pooling"}
 )
 parse_dtype = _choice({name: f"{name} {dtype.spellings}" for name, dtype in DTYPES.items()})
 # Each optional column's parser, and the values that an operator without that keyword may still show.
@@ -63,17 +65,38 @@ KEYWORDS: dict[str, tuple[Callable[[str], Any], set[Any]]] = {
         set(),
     ),
 }
+# Columns that count only in a file with an operator that takes them. Elsewhere they may be someone's notes.
+RARER_KEYWORDS: dict[str, tuple[Callable[[str], Any], set[Any]]] = {
+    "window": (lambda text: None if word(text) == "global" else _sizes(1, 1, 2)(text), set()),
+    "kind": (_choice({"max": "max maximum", "average": "average avg mean"}), set()),
+    "count_include_pad": (_switch, {False, True}),
+}
 
 
 def read_layer_list(path: Path) -> TaskList:
-    return TaskList(_task(row) for row in read_rows(path, ("op", "input", "weight"), ("count", "name", *KEYWORDS)))
+    def read(keywords: Iterable[str]) -> list[Row]:
+        return read_rows(path, ("op", "input"), ("weight", "count", "name", *keywords))
+
+    rows = read(KEYWORDS)
+    taken = {name for op in {row.get("op", _op) for row in rows} for name in _keywords_of(op)}
+    if rarer := [name for name in RARER_KEYWORDS if name in taken]:
+        rows = read([*KEYWORDS, *rarer])
+    return TaskList(map(_task, rows))
+
+
+def _keywords_of(op: str) -> set[str]:
+    return {field.name for field in fields(OPERATORS[op])}  # type: ignore[arg-type]
 
 
 def _task(row: Row) -> Task:
     op = row.get("op", _op)
-    keywords = {"input": row.get("input", _sizes(1)), "weight": row.get("weight", _sizes(1))}
-    accepted = {field.name for field in fields(OPERATORS[op])}  # type: ignore[arg-type]
-    for column, (parse, harmless) in KEYWORDS.items():
+    accepted = _keywords_of(op)
+    keywords: dict[str, Any] = {name: row.get(name, _sizes(1)) for name in ("input", "weight") if name in accepted}
+    if "window" in accepted:
+        row.get("window", str)  # a blank must not pass for global: a header that says "kernel" would give one
+    if "weight" in row.cells and "weight" not in accepted:
+        raise row.error("weight", f"{op} takes no weight; leave it empty")
+    for column, (parse, harmless) in (KEYWORDS | RARER_KEYWORDS).items():
         if column not in row.cells:
             continue
         value = row.get(column, parse)
@@ -84,7 +107,7 @@ def _task(row: Row) -> Task:
     try:
         workload = OPERATORS[op](**keywords)
     except InputError as error:
-        raise row.error("input or weight", error) from error
+        raise row.error("input or weight" if "weight" in accepted else None, error) from error
     count = row.get("count", _positive) if "count" in row.cells else 1
     try:
         return Task(workload, count, row.cells.get("name", ""))

@@ -12,6 +12,7 @@ from gputune.core.errors import InputError, whole_number
 from gputune.core.files import PathLike
 from gputune.core.shapes import Shape
 from gputune.frontend.onnx_file import import_onnx, opset_of, read_model, require_bounded
+from gputune.frontend.pooling import describe_pooling
 from gputune.graph import array_ops
 from gputune.graph.ir import Graph, Node, Value
 
@@ -28,6 +29,9 @@ LOWERED = (
 COMMON_FOLDS = (
     *("Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Concat", "Gather", "Transpose", "Cast"),
     *("Softmax", "LogSoftmax", "Clip"),
+)
+POOLINGS = {"MaxPool": "max", "GlobalMaxPool": "max", "ReduceMax": "max"} | dict.fromkeys(
+    ("AveragePool", "GlobalAveragePool", "ReduceMean"), "average"
 )
 SMALL = 256  # elements of a constant that shape inference gets to see
 
@@ -258,6 +262,8 @@ class _Lowering:
         elif node.op == "MatMul":
             if node.inputs[1] in graph.constants and graph.constants[node.inputs[1]].ndim == 2:
                 node.op, node.inputs[1] = "Dense", self._transposed(node, node.inputs[1])
+        elif node.op in POOLINGS:
+            self._pooling(node)
         elif function := self._activation(node):
             node.op, node.inputs, node.attributes = "Activation", node.inputs[:1], {"function": function}
         graph.nodes.append(node)
@@ -270,6 +276,20 @@ class _Lowering:
             low, high = [*bounds, np.nan][:2]
             settings = {"min": low, "max": high} if np.size(low) == np.size(high) == 1 else {"min": None}
         return activation_spelt(lambda row: row.onnx, node.op, settings)
+
+    def _pooling(self, node: Node) -> None:
+        graph, get, kind = self.graph, node.attributes.get, POOLINGS[node.op]
+        if node.op.startswith("Reduce"):  # PyTorch's exporter writes a global pooling so
+            axes = graph.constants.get(node.inputs[1], ()) if node.inputs[1:] else get("axes", ())
+            if sorted(axis % 4 for axis in axes) == [2, 3]:
+                describe_pooling(node, graph, kind)
+        elif node.op.startswith("Global"):
+            describe_pooling(node, graph, kind)
+        elif shape := graph.values[node.inputs[0]].shape:
+            window = get("kernel_shape", ())
+            padding = array_ops.window_padding(node.attributes, shape[2:], window)
+            counts = bool(get("count_include_pad", 0))
+            describe_pooling(node, graph, kind, window, get("strides", 1), padding, get("dilations", 1), counts)
 
     def _conv(self, node: Node) -> None:
         x, w = (self.graph.values[name].shape for name in node.inputs[:2])

@@ -6,7 +6,7 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -33,13 +33,16 @@ class Row:
     path: Path
     number: int  # as a spreadsheet counts
     cells: dict[str, str]  # by column; blank ones are left out
+    header: Collection[str] = ()
 
     def error(self, column: str | None, cause: object) -> InputError:
         return InputError(f"{self.path}, row {self.number}{f', column {column}' if column else ''}: {cause}")
 
     def get(self, column: str, parse: Callable[[str], T]) -> T:
         if column not in self.cells:
-            raise self.error(column, "the value is missing")
+            raise self.error(
+                column, "the value is missing" if column in self.header else "the header lacks this column"
+            )
         try:
             return parse(self.cells[column])
         except ValueError as error:
@@ -70,6 +73,7 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> l
             path,
             number,
             {c: cell for c, cell in zip(columns, cells, strict=False) if c in known and cell.lower() not in BLANKS},
+            columns,
         )
         if (cells[0].startswith("#") and len(row.cells) <= 1) or [_column_name(cell) for cell in cells] == columns:
             continue  # a comment, or the header again

@@ -12,9 +12,13 @@ import torch
 
 from gputune.core.activation import activation_spelt
 from gputune.core.errors import InputError
+from gputune.frontend.pooling import describe_pooling
 from gputune.graph.ir import Graph, Node, Value
 
 ELEMENTWISE = {"add": "Add", "mul": "Mul", "div": "Div", "sigmoid": "Sigmoid", "erf": "Erf"}
+POOLINGS = {"max_pool2d": "max", "amax": "max"} | dict.fromkeys(
+    ("avg_pool2d", "adaptive_avg_pool2d", "mean"), "average"
+)
 VIEWS = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "getitem", "contiguous")
 IDENTITIES = ("dropout", "feature_dropout", "clone", "detach", "alias")
 
@@ -216,6 +220,8 @@ class _Lowering:
             return self._matmul(node, op, given)
         if op in ("batch_norm", "_native_batch_norm_legit_no_training") and not given.get("training"):
             return self._batch_norm(node, given)
+        if op in POOLINGS:
+            return self._pooling(node, op, given)
         if function := activation_spelt(lambda row: row.aten, op, given):
             return made("Activation", given["self"], function=function)
         result = node.meta.get("val")
@@ -227,6 +233,24 @@ class _Lowering:
                 lowered.attributes["layout"] = "NHWC"
             return lowered
         return None
+
+    def _pooling(self, node: Any, op: str, given: Mapping[str, Any]) -> Node | None:
+        x, y, graph = given["self"].meta["val"], node.meta["val"], self.graph
+        if x.ndim != 4 or y.ndim != 4 or not y.numel():
+            return None
+        last = self.channels_last and x.is_contiguous(memory_format=torch.channels_last)
+        lowered = Node(op, _layer_name(node), [given["self"].name], [node.name], {"layout": "NHWC" if last else "NCHW"})
+        if "kernel_size" in given:
+            settings = (given["kernel_size"], given["stride"] or None, given["padding"], given.get("dilation", 1))
+            if given.get("divisor_override") is None:
+                describe_pooling(lowered, graph, POOLINGS[op], *settings, given.get("count_include_pad", True))
+        elif "output_size" in given:
+            windows = [divmod(size, count) for size, count in zip(x.shape[2:], y.shape[2:], strict=True)]
+            if not any(rest for _, rest in windows):  # or else they differ in size
+                describe_pooling(lowered, graph, POOLINGS[op], [size for size, _ in windows])
+        elif sorted(axis % 4 for axis in given.get("dim") or ()) == [2, 3]:
+            describe_pooling(lowered, graph, POOLINGS[op])
+        return lowered
 
     def _conv_attributes(self, node: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         padding, result = given["padding"], node.meta["val"]

@@ -5,12 +5,13 @@ from typing import Any
 
 from gputune.core.errors import InputError, one_of
 from gputune.core.workload import Workload
-from gputune.templates.ops import broadcast_add, conv2d, dense
+from gputune.templates.ops import broadcast_add, conv2d, dense, pool2d
 
 _REGISTERED: tuple[type[Workload], ...] = (
     dense.Dense,
     conv2d.Conv2d,
     broadcast_add.BroadcastAdd,
+    pool2d.Pool2d,
 )
 OPERATORS = {operator.op: operator for operator in _REGISTERED}
 
