@@ -61,7 +61,7 @@ def test_folding_and_fusion(cnn):
         gt.Conv2d((2, 8, 7, 7), (6, 8, 1, 1), bias=True, residual=True, activation="relu"),
         gt.Dense((2, 192), (10, 192), bias=True),
     ]
-    assert sorted(tasks.untuned) == [f"1 × {op}" for op in ("AveragePool", "Concat", "LRN", "MaxPool", "Softmax")]
+    assert sorted(tasks.untuned) == [f"1 × {op}" for op in ("Concat", "LRN", "Softmax")]
 
 
 def test_a_network_matches_onnx_runtime_untuned_half_tuned_and_tuned(cnn, runner, tmp_path):
