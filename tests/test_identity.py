@@ -10,8 +10,10 @@ from draws import VARIANTS
 from support import ADD, DENSE, ROOT, Scale, assert_close, built_in, column
 
 import gputune as gt
+from gputune.core.activation import ACTIVATIONS
 from gputune.core.target import TARGETS
 from gputune.templates import released, source
+from gputune.templates.cores.simt import SimtCore
 from gputune.templates.ops.dense_gemv import Gemv
 from gputune.templates.user import UserKernel
 
@@ -22,7 +24,7 @@ CLASSIFIER = gt.Dense((1, 4), (3, 4), bias=True)
 
 def forget():
     source.expand.cache_clear()
-    released.is_as_released.cache_clear()
+    released.spread_fingerprint.cache_clear()
 
 
 @pytest.fixture
@@ -88,6 +90,19 @@ def test_an_edit_changes_just_the_variants_that_it_reaches(edit, file, old, new,
     assert {name for name, after in prints(half).items() if after != before[name]} == changed
 
 
+def test_a_new_default_or_value_of_a_knob_changes_nothing(monkeypatch):
+    before, knobs = prints(CLASSIFIER), Gemv.knobs
+    monkeypatch.setattr(Gemv, "knobs", lambda self: knobs(self) | {"threads": (32, 64, 128, 256, 512)})
+    monkeypatch.setattr(SimtCore, "default_tiles", None)
+    assert prints(CLASSIFIER) == before
+
+
+def test_a_changed_activation_restarts_only_its_own_released_records(monkeypatch):
+    monkeypatch.setitem(ACTIVATIONS, "gelu", replace(ACTIVATIONS["gelu"], cuda="v"))
+    adds = [replace(ADD, activation=name) for name in ("relu", "gelu")]
+    assert [released.is_as_released(add, "elementwise") for add in adds] == [True, False]
+
+
 def test_a_changed_grid_restarts_its_variant_and_no_other(records, monkeypatch):
     assert counted(records, CLASSIFIER) == 8
     blocks = Gemv._blocks
@@ -95,6 +110,8 @@ def test_a_changed_grid_restarts_its_variant_and_no_other(records, monkeypatch):
     forget()
     try:
         assert (counted(records, CLASSIFIER), counted(records, CONV)) == (3, 8)
+        # None of those three ever led, so none has its source in the records.
+        assert gt.tune(CLASSIFIER, records, 0, runner="offline").tasks[0].config["variant"] == "simt"
         assert gt.tune(CLASSIFIER, records, 5, runner="offline").new_trials == 2
     finally:
         monkeypatch.undo()
@@ -130,7 +147,7 @@ def test_carrying_records_over_happens_once_and_merges_cleanly(records, tmp_path
 @pytest.mark.parametrize(("op", "variant"), [pair for pair in VARIANTS if pair in released.FINGERPRINTS])
 def test_which_variants_are_as_released(op, variant):
     """A kernel that is changed on purpose leaves this list, and its users' trials start afresh."""
-    assert released.is_as_released(op, variant)
+    assert released.spread_fingerprint(op, variant) == released.FINGERPRINTS[op, variant]
 
 
 def test_a_users_template_keeps_its_released_fingerprint():
@@ -171,6 +188,7 @@ def test_an_onnx_model_that_ran_on_a_released_export_still_does(runner, strict, 
         gt.load(RELEASED / "network", runner, strict=strict, compile=False).prepare(gt.load_tasks(path))
     lib, inputs = gt.load(RELEASED / "network", runner, strict=strict), {"x": net.random(1, 4, 8, 8)}
     lib.prepare(gt.load_tasks(path))
+    assert [lib.lookup(task).found for task in gt.load_tasks(path)] == ["exact"] * 2 + ["default"] * 2
     assert_close(lib.model(path).run(inputs)[0], onnx_runtime(path, inputs)[0])
 
 

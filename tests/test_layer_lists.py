@@ -21,6 +21,7 @@ SAVED = {
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "UTF-16": TIMES.encode("utf-16"),
     "UTF-16 with no mark": TIMES.encode("utf-16-be"),
+    "UTF-16 with a Ctrl-Z": ("\ufeff" + TIMES + "\x1a").encode("utf-16-be"),
     "Windows-1252": TIMES.encode("cp1252"),
     "semicolons": "sep=;\n" + CLEAN.replace(",", ";").replace(";4;", ";4,0;"),
     "tabs": CLEAN.replace(",", "\t"),
@@ -62,6 +63,8 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, how):
         ("dtype", "data type", "misspelling of 'dtype'"),
         ("bias", "has_bias", "misspelling of 'bias'"),
         ("1x1280", '"1x1,280"', "row 4, column input: the comma"),
+        ("bias", "biases", "misspelling of 'bias'"),
+        ("count", "count_all", "misspelling of 'count'"),
         ("bias", "bais", "misspelling of 'bias'"),
         ("weight", "filter", "column weight: the header lacks"),
         ("groups", "count", "column count: it appears twice"),
@@ -125,3 +128,8 @@ def test_options_reach_the_layers_or_are_refused():
 @pytest.mark.parametrize("name", ["€", "größe", "µ"])
 def test_a_name_survives_each_encoding(tmp_path, name, encoding):
     assert load(tmp_path, f"op\tinput\tweight\tname\r\nadd\t4\t4\t{name}".encode(encoding))[0].name == name
+
+
+def test_headings_that_only_sound_alike_are_notes(tmp_path):
+    [task] = load(tmp_path, "op,input,weight,base,depth,layer_type,parameter count\nadd,4,4,a,b,c,d")
+    assert (task.workload, task.count) == (gt.BroadcastAdd((4,), (4,)), 1)

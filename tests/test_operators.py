@@ -101,6 +101,9 @@ class Direct(Variant):
     def default(self):
         return {"threads": 64 if self.target.capability >= 80 else 32}
 
+    def probes(self):
+        return [{"threads": 32}]
+
     def render(self, config):
         lerp = self.workload
         launch = gt.Launch(lerp.name, -(-lerp.size // config["threads"]), config["threads"], lerp.shapes)

@@ -52,6 +52,10 @@ class KernelLoader:
         return self.catalog.find(tunable, exact_first=strict, built_only=not self.may_compile)
 
     def _lookup(self, workload: Workload | Template, strict: bool) -> Match:
+        # A service that goes through its network's tasks must not fail on an operator that is newer than its files.
+        strict = strict and not (
+            isinstance(workload, Workload) and workload.optional and self.catalog.predates(workload.op)
+        )
         match = self._find(workload, strict)
         here = self.catalog.device or self.catalog.target.name
         if match is None:

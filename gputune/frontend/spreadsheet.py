@@ -24,7 +24,7 @@ MAX_TITLE_ROWS = 50
 ENCODINGS = ["utf_8", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
 DELIMITERS = ",;\t|"
 TOTALS = ("total", "totals", "subtotal", "grand_total")  # a row that starts with one only adds up the others
-OTHER_NAMES = {"data_type": "dtype", "datatype": "dtype", "pads": "padding", "data_format": "layout"}
+OTHER_NAMES = {"data_type": "dtype", "datatype": "dtype", "pads": "padding", "grps": "groups", "data_format": "layout"}
 BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null")
 
 
@@ -105,7 +105,7 @@ def _read_text(path: Path) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save it as CSV")
     # Any text will do, however many symbols it has: the threshold is of how unlike prose it may be.
-    readings = from_bytes(data.rstrip(b"\x1a"), cp_isolation=ENCODINGS, threshold=1, preemptive_behaviour=False)
+    readings = from_bytes(data, cp_isolation=ENCODINGS, threshold=1, preemptive_behaviour=False)
     # Its own ranking goes by language, and takes a short UTF-8 table with one € in it for Windows-1252.
     for reading in sorted(readings, key=lambda reading: reading.encoding != "utf_8"):
         if "\0" not in (text := str(reading).replace("\ufeff", "").rstrip("\x1a\0")):
@@ -172,14 +172,16 @@ def _columns(row: Row, header: Sequence[str], required: Sequence[str], known: Se
 def _resembles(column: str, name: str) -> bool:
     """Whether the heading, once spelt out, is the name but for one slip in each five letters."""
     heading = _spelt_out(column, name)
-    shared = sum(block.size for block in difflib.SequenceMatcher(None, heading, name).get_matching_blocks())
-    return max(len(heading), len(name)) - shared <= max(1, len(name) // 5)
+    edits = difflib.SequenceMatcher(None, heading, name).get_opcodes()
+    slips = sum(max(b - a, d - c) for edit, a, b, c, d in edits if edit != "equal")
+    return (1 if sorted(heading) == sorted(name) else slips) <= max(1, len(name) // 5)
 
 
 def _spelt_out(column: str, name: str) -> str:
     """Pad, stride_h and has_bias stand for padding, stride and bias."""
     shortened = len(column) >= 3 and name.startswith(column)
-    qualified = name in column.split("_") and name != "count"  # "parameter count" is a note
+    # "parameter count" is a note.
+    qualified = (name in column.split("_") and name != "count") or re.fullmatch(rf"(._)?{name}.{{,4}}", column)
     return name if shortened or qualified else OTHER_NAMES.get(column, column)
 
 

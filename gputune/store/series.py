@@ -97,6 +97,19 @@ class Series:
         return [self.table.text("config", row) for row in rows[np.sort(first)[:count]]]
 
     @property
+    def passed_over(self) -> str | None:
+        """The fastest trial's config, if it never led and so has no source. What beat it has changed since."""
+        columns = self.table.columns
+        rows = self.timings[self.table.equals("kind", TRIAL, rows=self.timings)]
+        rows = rows[~np.isnan(columns["seconds"][rows])]
+        if not self.is_kernel or not len(rows):
+            return None
+        row = rows[columns["seconds"][rows].argmin()]
+        beats_winner = self.winner is None or columns["seconds"][row] < self.winner.seconds
+        never_led = row in self.standing and columns["config"][row] not in columns["config"][self.with_kernel]
+        return self.table.text("config", row) if beats_winner and never_led else None
+
+    @property
     def default_seconds(self) -> float | None:
         rows = (row for row in self.standing if self.table.text("config", row) == self.latest.default_config)
         return next((optional(self.table.columns["seconds"][row]) for row in rows), None) if self.is_kernel else None

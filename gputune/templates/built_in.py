@@ -35,7 +35,7 @@ class BuiltInKernel(Tunable):
         if (variant := self.variants.get(config.get("variant", ""))) is None:
             return False
         if is_released_template(template):
-            return is_as_released(self.workload.op, variant.name)
+            return is_as_released(self.workload, variant.name)
         return f"{variant.name}={variant.fingerprint}" in template.split()
 
     def space(self) -> Space:

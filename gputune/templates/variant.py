@@ -61,9 +61,12 @@ class Variant(ABC):
     def fewest_flops(self) -> float:
         return self.workload.flops
 
+    @abstractmethod
     def probes(self) -> list[Config]:
-        """Configs that between them show all that the variant renders. They need not be valid or fast."""
-        return [{knob: values[end] for knob, values in self.knobs().items()} for end in (0, -1)]
+        """Configs that between them show all that the variant renders. They need not be valid or fast.
+
+        They are spelt out, so that a new default or a new value of a knob changes no fingerprint.
+        """
 
     @cached_property
     def fingerprint(self) -> str:

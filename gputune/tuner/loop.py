@@ -81,6 +81,8 @@ class TuningLoop:
         for state in self.states:
             obstacle = self.runner.obstacle(state.tunable) if self.runner and state.tunable else None
             self._review(state, obstacle)
+        if self.runner:
+            self._retime(self.runner, {s: [s.passed_over] for s in self.states if s.passed_over}, warn=False)
         if self.runner is None or not self.runner.measures:
             return self._search()
         kernels = [state for state in self.states if state.tunable]

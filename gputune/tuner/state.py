@@ -76,6 +76,7 @@ class TaskState:
         self.contenders: dict[str, float] = {}  # the times of those that can win: kernels need their source kept
         self._timed_in_this_run: set[str] = set()
         self._champions: list[str] = []  # the configs with the fastest retimings of any earlier run
+        self.passed_over: Config | None = None  # has to be checked and timed again before it can win
         self.blocked_in_a_row = 0
         self.seeds: list[Config] = [self.tunable.default()] if self.tunable else []  # tried before any search
         self.dropped: str | None = None
@@ -111,6 +112,7 @@ class TaskState:
             self.search._taken.add(hashable(config))
             self._learn(config, seconds)
         self._champions = series.champions(CHAMPIONS)
+        self.passed_over = config_from_key(series.passed_over) if series.passed_over else None
         # Otherwise every night would start by drawing the first night's samples again.
         self.search.rng.seed(f"{self._seed} {self.base.workload} {len(self.outcomes)}")
 

@@ -82,9 +82,15 @@ def loop_default(product: Product) -> Config:
 
 def loop_probes(core: Core, split: int = 3) -> list[Config]:
     """Each kind of pipeline, with and without a split, on blocks that are and are not square."""
-    rest = ("block_n", "vector", "stages", "split_k", "swizzle")
-    rows = ((32, (32, 1, 1, 1, 1)), (64, (128, 4, 2, split, 8)), (128, (256, 4, 2, 1, 1)), (64, (32, 2, 4, split, 1)))
-    return [core.default_tiles(size) | dict(zip(rest, values, strict=True)) for size, values in rows]
+    knobs = ("block_m", "block_n", "block_k", "vector", "stages", "split_k", "swizzle")
+    rows = (
+        (32, 32, 16, 1, 1, 1, 1),
+        (64, 128, 32, 4, 2, split, 8),
+        (128, 64, 16, 4, 2, 1, 1),
+        (64, 32, 32, 2, 4, split, 1),
+    )
+    warp = {"warp_m": 32, "warp_n": 32} | ({"thread_m": 8, "thread_n": 4} if core.own_knobs else {})
+    return [warp | dict(zip(knobs, values, strict=True)) for values in rows]
 
 
 def loop_rules(product: Product, target: Target) -> list[Rule]:

@@ -92,6 +92,9 @@ class Elementwise(Variant):
     def default(self) -> Config:
         return {"threads": 256, "vec": 16 // self.workload.itemsize, "items": 1}
 
+    def probes(self) -> list[Config]:
+        return [{"threads": 64, "vec": 1, "items": 1}, {"threads": 512, "vec": 4, "items": 8}]
+
     def render(self, config: Config) -> Kernel:
         add = self.workload
         sizes: dict[str, Any] = {"elements": math.prod(add.output), "sizes": tuple(size for size, _ in self.axes)}

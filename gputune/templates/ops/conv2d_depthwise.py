@@ -56,6 +56,12 @@ class Depthwise(Variant):
             "tile_w": 1,
         }
 
+    def probes(self) -> list[Config]:
+        return [
+            {"threads": 64, "vec": 1, "tile_h": 1, "tile_w": 1},
+            {"threads": 256, "vec": 4, "tile_h": 8, "tile_w": 7},
+        ]
+
     def render(self, config: Config) -> Kernel:
         conv = self.workload
         launch = Launch(conv.name, (self._blocks(config),), (config["threads"],), tuple(conv.shapes))

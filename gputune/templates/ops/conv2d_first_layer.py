@@ -37,6 +37,12 @@ class FirstLayer(Variant):
             lambda thread_pixels, thread_filters: thread_pixels * thread_filters * conv.depth // conv.window[0] <= 2048,
         ]
 
+    def probes(self) -> list[Config]:
+        return [
+            {"threads": 64, "thread_pixels": 1, "thread_filters": 4},
+            {"threads": 256, "thread_pixels": 8, "thread_filters": 32},
+        ]
+
     def render(self, config: Config) -> Kernel:
         conv, filters = self.workload, config["thread_filters"]
         launch = Launch(

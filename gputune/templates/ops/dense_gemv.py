@@ -48,6 +48,12 @@ class Gemv(Variant):
             return None
         return {"threads": 128, "team": 32, "features": 1, "depth": 4}
 
+    def probes(self) -> list[Config]:
+        return [
+            {"threads": 64, "team": 8, "features": 1, "depth": 1},
+            {"threads": 256, "team": 128, "features": 8, "depth": 4},
+        ]
+
     def render(self, config: Config) -> Kernel:
         dense = self.workload
         launch = Launch(

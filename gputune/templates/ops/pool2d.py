@@ -158,6 +158,9 @@ class Teams(Variant):
         team = 1 if taps < 32 else min(256, 2 ** int(math.log2(taps / 4)))
         return {"threads": max(128, team), "team": team, "vec": widest(self._run(), 16 // self.workload.itemsize)}
 
+    def probes(self) -> list[Config]:
+        return [{"threads": 64, "team": 1, "vec": 1}, {"threads": 256, "team": 128, "vec": 4}]
+
     def render(self, config: Config) -> Kernel:
         pool = self.workload
         launch = Launch(
