@@ -98,7 +98,7 @@ def test_a_new_default_or_value_of_a_knob_changes_nothing(monkeypatch):
 
 
 def test_a_changed_activation_restarts_only_its_own_released_records(monkeypatch):
-    monkeypatch.setitem(ACTIVATIONS, "gelu", replace(ACTIVATIONS["gelu"], cuda="v"))
+    monkeypatch.setitem(ACTIVATIONS, "gelu", replace(ACTIVATIONS["gelu"], cuda="-v"))
     adds = [replace(ADD, activation=name) for name in ("relu", "gelu")]
     assert [released.is_as_released(add, "elementwise") for add in adds] == [True, False]
 
