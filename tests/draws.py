@@ -1,30 +1,35 @@
 """Seeded draws of awkward workloads, and of any valid config for them."""
 
+import inspect
+
 import gputune as gt
 from gputune.core.activation import ACTIVATIONS
 from gputune.core.shapes import filter_shape, image_shape
+from gputune.core.target import TARGETS
 from gputune.templates.built_in import BuiltInKernel
 
 SIZES = (1, 2, 3, 4, 7, 8, 13, 16, 24, 31, 32, 40, 64, 67, 72, 130)
 VARIANTS = [
-    *(("dense", name) for name in ("simt", "wmma", "mma", "gemv")),
-    *(("conv2d", core + suffix) for core in ("simt", "wmma", "mma") for suffix in ("", "_repacked")),
-    *(("conv2d", name) for name in ("depthwise", "first_layer", "winograd2", "winograd4")),
+    *(("dense", name) for name in ("simt", "wmma", "volta", "mma", "gemv")),
+    *(("conv2d", core + suffix) for core in ("simt", "wmma", "volta", "mma") for suffix in ("", "_repacked")),
+    *(("conv2d", name) for name in ("depthwise", "first_layer", "volta_stem", "mma_stem")),
+    *(("conv2d", f"winograd{tile}{suffix}") for tile in (2, 4) for suffix in ("", "_fused")),
     ("broadcast_add", "elementwise"),
     ("pool2d", "teams"),
 ]
+FLOAT32, FLOAT16, BFLOAT16, TF32 = ("float32", None), ("float16", None), ("bfloat16", None), ("float32", "tf32")
+PLAIN = [FLOAT32, FLOAT16, BFLOAT16]
+TYPES = {"simt": [FLOAT32, FLOAT32, BFLOAT16], "mma": [FLOAT16, BFLOAT16, TF32], "mma_stem": [FLOAT16, BFLOAT16]}
+TYPES |= dict.fromkeys(("wmma", "volta", "volta_stem"), (FLOAT16,)) | dict.fromkeys(
+    ("winograd2", "winograd4"), (FLOAT32,)
+)
 
 
 def draw_workload(rng, op, variant):
-    dtype = (
-        "float16"
-        if "mma" in variant
-        else "float32"
-        if variant.startswith(("simt", "wino"))
-        else rng.choice(["float32", "float16"])
-    )
+    dtype, precision = rng.choice(TYPES.get(variant.removesuffix("_repacked").partition("_fused")[0], PLAIN))
     activation = rng.choice(list(ACTIVATIONS))
     epilogue = {"dtype": dtype, "bias": rng.random() < 0.5, "residual": rng.random() < 0.5, "activation": activation}
+    epilogue["precision"] = precision
     if op == "broadcast_add":
         shape = [rng.choice(SIZES[:9]) for _ in range(rng.randrange(5))]
         a, b = ([size if rng.random() < 0.65 else 1 for size in shape] for _ in "ab")
@@ -47,6 +52,8 @@ def draw_workload(rng, op, variant):
         groups, channels, filters = rng.choice(SIZES[1:11]), 1, rng.choice((1, 1, 1, 2))
     elif variant == "first_layer":
         groups, channels = 1, rng.randint(1, 4)
+    elif variant.endswith("stem"):
+        groups, channels, dilation = 1, rng.randint(1, 4), [1, 1]
     elif variant.startswith("winograd"):
         groups, window, stride, dilation = 1, [3, 3], [1, 1], [1, 1]
     size = [max(rng.choice(SIZES[:8]), (window[i] - 1) * dilation[i] + 1 - padding[i] - padding[i + 2]) for i in (0, 1)]
@@ -69,15 +76,27 @@ def draw_pool(rng, dtype):
     return gt.Pool2d(x, window, stride, padding, kind, **settings)
 
 
+def target_for(variant, preferred=TARGETS["a100"]):
+    """Volta's variants are only drawn for a V100, though their source runs on later GPUs."""
+    return TARGETS["v100"] if "volta" in variant else preferred
+
+
 def draw_case(rng, op, variant, target):
     """Half of the configs come from the pruned space, and half from all that the rules allow."""
-    operator = BuiltInKernel(draw_workload(rng, op, variant), target)
+    operator = BuiltInKernel(draw_workload(rng, op, variant), target_for(variant, target))
     if (chosen := operator.variants.get(variant)) is None:
         return operator, None
     if rng.random() < 0.5 and (pruned := chosen.configs()):
         return operator, rng.choice(pruned)
-    for _ in range(100_000):
-        config = {"variant": variant} | {knob: rng.choice(values) for knob, values in chosen.knobs().items()}
-        if operator.problem(config) is None:
-            return operator, config
+    # Knob by knob, among the values that the rules allow so far.
+    for _ in range(1000):
+        config, rules = {}, [(rule, set(inspect.signature(rule).parameters)) for rule in chosen.rules()]
+        for knob, values in chosen.knobs().items():
+            due = [(rule, names) for rule, names in rules if knob in names and names <= {*config, knob}]
+            tried = (config | {knob: value} for value in rng.sample(list(values), len(values)))
+            config = next((c for c in tried if all(rule(**{n: c[n] for n in names}) for rule, names in due)), None)
+            if config is None:
+                break
+        else:
+            return operator, {"variant": variant} | chosen.brief(config)
     return operator, None

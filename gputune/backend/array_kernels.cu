@@ -53,6 +53,7 @@ count_differences(const void* a, const void* b, i64 count, int bytes, u64* tally
 
 DEVICE double value_of(u64 word, int type) {
     if (type == FLOAT32) return __int_as_float(int(word));
+    if (type == BFLOAT16) return __int_as_float(unsigned(word) << 16);
     if (type == FLOAT16) return half_to_float((unsigned short)word);
     return type == FLOAT64 ? __longlong_as_double(i64(word)) : double(int(word));
 }
@@ -66,6 +67,7 @@ DEVICE double rounded(double value, int type) {
     // An inexact float is made odd, or rounding twice could break a tie that is none.
     int bits = __float_as_int(single);
     if (fabs(single - value) > 0 && bits % 2 == 0) bits += fabs(double(single)) < fabs(value) ? 1 : -1;
+    if (type == BFLOAT16) return value != value ? value : __int_as_float((bits + 0x7fffu + (bits >> 16 & 1)) & ~0xffffu);
     return half_to_float(float_to_half(__int_as_float(bits)));
 }
 

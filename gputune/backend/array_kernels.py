@@ -19,7 +19,13 @@ THREADS = 256
 SPAN = 32 * THREADS  # elements for each block
 COPY_AXES = 4  # in one launch
 # A NaN that arithmetic on poison never gives, so that "not written" differs from "computed from garbage".
-UNWRITTEN = {"float16": 0x7E5A, "float32": 0x7FC5A5A5, "float64": 0x7FF85A5A5A5A5A5A, "int32": 0x7FC5A5A5}
+UNWRITTEN = {
+    "bfloat16": 0x7FDA,
+    "float16": 0x7E5A,
+    "float32": 0x7FC5A5A5,
+    "float64": 0x7FF85A5A5A5A5A5A,
+    "int32": 0x7FC5A5A5,
+}
 
 
 class ArrayKernels:

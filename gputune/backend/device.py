@@ -1,13 +1,13 @@
 """The little that checking and timing need from a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from gputune.backend.array_kernels import ArrayKernels
-from gputune.core.kernel import DeviceArray, Kernel, Launcher
+from gputune.core.kernel import DeviceArray, Kernel, Launch, Launcher
 from gputune.core.workload import Array
 
 
@@ -43,8 +43,6 @@ class Device(ABC):
         return array
 
 
-def run_launches(kernel: Kernel, launcher: Launcher, arrays: Mapping[str, DeviceArray], once: bool) -> None:
-    """Run the launches that repack the weights, or else those of every call."""
-    for launch in kernel.launches:
-        if launch.once == once:
-            launcher(launch, [arrays[name] for name in launch.args])
+def run_launches(launches: Iterable[Launch], launcher: Launcher, arrays: Mapping[str, DeviceArray]) -> None:
+    for launch in launches:
+        launcher(launch, [arrays[name] for name in launch.args])

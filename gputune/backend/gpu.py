@@ -24,7 +24,7 @@ from gputune.core.workload import Array
 T = TypeVar("T")
 
 RUNNERS = ("auto", "cuda", "offline")
-INSTALL_CUPY = "pip install 'cupy-cuda12x>=13.6,<14.3'"
+INSTALL_CUPY = "pip install 'cupy-cuda12x>=14,<14.3'"
 PER_THREAD_STREAM = 2  # the one handle of every thread's own default stream
 
 _raising_limits = threading.Lock()

@@ -3,14 +3,18 @@
 import math
 from dataclasses import dataclass
 
+from gputune.core.dtype import DType
 from gputune.core.kernel import MAX_REGISTERS, REGISTERS_PER_SM, resident_blocks
 from gputune.core.target import Target
 
-# Round figures for Volta and later GPUs. None is fitted to a table of timings.
-LAUNCH_SECONDS = 1.5e-6  # between dependent nodes of a CUDA graph
-MEMORY_CYCLES = 500  # a round trip to L2 or DRAM
+# For Volta and later GPUs. None is fitted to a table of timings. The first four are as RRZE-HPC's gpu-benches measures
+# them: the launch on an A100 and an H200, and the others on a V100.
+LAUNCH_SECONDS = 1.3e-6  # between dependent nodes of a CUDA graph
+MEMORY_CYCLES = 425  # a round trip to DRAM
+L2_CYCLES = 212
+L2_BYTES_PER_CYCLE = 20  # for each SM, when all of them ask at once
+SM_BYTES_PER_CYCLE = 64  # from L2, for one that asks alone
 BARRIER_CYCLES = 40
-L2_BYTES_PER_CYCLE = 24  # for each SM, when all of them ask at once
 DRAM_EFFICIENCY = 0.88  # a plain copy's share of the data-sheet bandwidth
 SCHEDULERS = 4
 LONE_WARP_ISSUE_CYCLES = 2  # one warp cannot issue on every cycle
@@ -31,6 +35,8 @@ class Work:
     load_store_cycles: float = 0  # one warp's passes through shared memory and L1, of 128 bytes each
     trips: float = 1  # round trips to memory that follow one another
     prefetch: int = 0  # how many of those are in flight while the block computes
+    serial_trips: float = 0  # further ones, during which the block has nothing else to do
+    tail_cycles: float = 0  # what the launch waits for once, after its last wave
     barriers: float = 0
     shared_bytes: int = 0  # for each block
     spill_bytes: int = 0  # spill loads and stores on each trip
@@ -53,10 +59,10 @@ def estimate(work: Work, target: Target) -> float:
     full_waves, rest = divmod(math.ceil(work.blocks / target.sms), resident)
     cycles = full_waves * _wave_cycles(work, target, resident) + (_wave_cycles(work, target, rest) if rest else 0)
     memory_seconds = work.memory_bytes / (target.bandwidth * DRAM_EFFICIENCY)
-    return LAUNCH_SECONDS + _bottleneck(cycles / target.clock_hz, memory_seconds)
+    return LAUNCH_SECONDS + _bottleneck(cycles / target.clock_hz, memory_seconds) + work.tail_cycles / target.clock_hz
 
 
-def roofline(flops: float, memory_bytes: float, dtype: str, target: Target) -> float:
+def roofline(flops: float, memory_bytes: float, dtype: DType, target: Target) -> float:
     """Seconds that no kernel can beat, with its data starting in DRAM."""
     return max(flops / target.peak_flops(dtype), memory_bytes / target.bandwidth)
 
@@ -68,16 +74,18 @@ def _wave_cycles(work: Work, target: Target, blocks: int) -> float:
 
     # What one warp asks of its scheduler.
     arithmetic = 32 * SCHEDULERS * (work.fmas / target.fma_lanes + work.tensor_fmas / target.tensor_lanes)
-    issue = work.fmas + work.tensor_fmas / 16 + work.instructions + spills
+    issue = work.fmas + work.tensor_fmas / (8 if target.capability < 75 else 32) + work.instructions + spills
 
     # Its time with the SM to itself: prefetching hides the wait behind the computing.
     computing = max(arithmetic, issue * LONE_WARP_ISSUE_CYCLES) + work.barriers * BARRIER_CYCLES
     waiting = work.trips * MEMORY_CYCLES
-    alone = max(computing, waiting / work.prefetch) + MEMORY_CYCLES if work.prefetch else computing + waiting
+    alone = max(computing, waiting / work.prefetch) if work.prefetch else computing + waiting
+    # Nothing in the block hides its first tile or its serial trips. Other blocks on the SM hide them in part.
+    exposed = (bool(work.prefetch) + work.serial_trips) * MEMORY_CYCLES
 
     per_scheduler = math.ceil(warps / SCHEDULERS)
-    return _bottleneck(
-        alone,
+    return exposed / blocks + _bottleneck(
+        alone + exposed * (1 - 1 / blocks),
         per_scheduler * arithmetic,
         per_scheduler * issue,
         warps * (work.load_store_cycles + spills),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes  # noqa: F401 (it teaches NumPy the name bfloat16)
 import numpy as np
 
 from gputune.core.errors import one_of
@@ -15,13 +16,18 @@ class DType:
     name: str  # as NumPy and PyTorch spell it
     itemsize: int
     epsilon: float
-    on_tensor_cores: bool
     spellings: str  # the others that a layer list may use
+    tensor_capability: int | None = None  # the first GPU generation whose tensor cores multiply it
+    truncated_products: int = 0  # how few those add in a step whose truncation always shrinks the sum
+    optional: bool = False  # as for an operator: files that were tuned before it existed keep serving
 
     @property
     def vector_widths(self) -> tuple[int, ...]:
         """Elements in one access, up to 16 bytes."""
         return tuple(width for width in (1, 2, 4, 8, 16) if width * self.itemsize <= 16)
+
+    def on_tensor_cores(self, capability: int) -> bool:
+        return self.tensor_capability is not None and capability >= self.tensor_capability
 
     @property
     def is_narrow(self) -> bool:
@@ -29,9 +35,13 @@ class DType:
         return self.itemsize < 4
 
 
-FLOAT32 = DType("float32", 4, 2.0**-23, False, "fp32 f32 float single")
-FLOAT16 = DType("float16", 2, 2.0**-10, True, "fp16 f16 half")
-DTYPES = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16)}
+FLOAT32 = DType("float32", 4, 2.0**-23, "fp32 f32 float single")
+FLOAT16 = DType("float16", 2, 2.0**-10, "fp16 f16 half", 70, 8)
+BFLOAT16 = DType("bfloat16", 2, 2.0**-7, "bf16 bfloat", 80, 8, optional=True)
+DTYPES = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
+# No tensor has this type. It is what float32 operands are rounded to, where a workload's precision allows.
+TF32 = DType("tf32", 4, 2.0**-10, "tf_32 tensorfloat32", 80, 4)
+PRECISIONS = (None, TF32.name)
 
 
 def dtype_name(dtype: Any) -> str:

@@ -16,6 +16,8 @@ from gputune.core.target import Target
 FLAGS = ("--std=c++17", "-ftz=true")
 ROLES = ("input", "output", "scratch", "packed")
 BUFFER_DTYPES = (*DTYPES, "float64", "int32")
+# A scratch buffer of counters. A launch of its own sets them to zero, and the launch that counts leaves them so.
+ARRIVALS = "gputune_arrivals"
 REGISTERS_PER_SM = 65536
 MAX_REGISTERS = 255
 
@@ -75,6 +77,11 @@ class Launch:
         object.__setattr__(self, "shared_bytes", whole_number("shared_bytes", self.shared_bytes, 0))
 
     @property
+    def clears(self) -> bool:
+        """Whoever owns the scratch need only run such a launch once."""
+        return self.args == (ARRIVALS,)
+
+    @property
     def threads(self) -> int:
         return math.prod(self.block)
 
@@ -111,6 +118,15 @@ class Kernel:
     @property
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers)
+
+    @property
+    def repacking(self) -> list[Launch]:
+        return [launch for launch in self.launches if launch.once]
+
+    @property
+    def computing(self) -> list[Launch]:
+        """The launches that no call can do without."""
+        return [launch for launch in self.launches if not launch.once and not launch.clears]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

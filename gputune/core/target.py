@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from gputune.core.dtype import DTYPES
+from gputune.core.dtype import DType
 from gputune.core.errors import one_of
 
 KIB = 2**10
@@ -30,9 +30,9 @@ class Target:
     def arch(self) -> str:
         return f"sm_{self.capability}"
 
-    def peak_flops(self, dtype: str) -> float:
-        on_tensor_cores = dtype in DTYPES and DTYPES[dtype].on_tensor_cores  # users' kernels have further types
-        return 2 * self.sms * self.clock_hz * (self.tensor_lanes if on_tensor_cores else self.fma_lanes)
+    def peak_flops(self, dtype: DType) -> float:
+        lanes = self.tensor_lanes * 2 / dtype.itemsize if dtype.on_tensor_cores(self.capability) else self.fma_lanes
+        return 2 * self.sms * self.clock_hz * lanes
 
 
 # Data-sheet figures at boost clocks; the SXM board, with the smaller memory, where there are several.

@@ -116,6 +116,11 @@ class Workload(ABC):
         """For a tensor of images or filters, the permutation that gives PyTorch's order of axes."""
         return None
 
+    @property
+    def operand_type(self) -> DType:
+        """What its multiplications take."""
+        return self.element
+
     def elements_read(self) -> int:
         """Those that no kernel can avoid reading."""
         return sum(map(math.prod, self.input_shapes.values()))
@@ -165,6 +170,12 @@ class Workload(ABC):
                 described[field.name] = list(value) if isinstance(value, tuple) else value
         return described
 
-    def summation_error(self, terms: int, on_tensor_cores: bool = False) -> float:
-        """A bound on the error of float32 sums with unit variance. Tensor cores truncate, so theirs grows faster."""
-        return (8 * (math.sqrt(terms) + 4) + (terms / 4 if on_tensor_cores else 0)) * FLOAT32.epsilon
+    def summation_error(self, terms: int, operands: DType = FLOAT32) -> float:
+        """A bound on the error of float32 sums with unit variance.
+
+        Rounding to nearest gives a random walk. A tensor core truncates the sum after each step, which loses up to a
+        unit in its last place and half of one on average. A sum on its way to 4 has units of about 2 epsilons, and the
+        bound allows twice that.
+        """
+        drift = 2 * terms / operands.truncated_products if operands.truncated_products else 0
+        return (8 * (math.sqrt(terms) + 4) + drift) * FLOAT32.epsilon

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from gputune.backend.gpu import PER_THREAD_STREAM
@@ -9,6 +10,13 @@ from gputune.core.errors import Error, InputError
 from gputune.core.kernel import Buffer, Kernel, Launcher
 from gputune.core.trial import TrialError
 from gputune.deploy.arrays import ArrayLibraries, ArrayLibrary
+
+
+@dataclass
+class _Scratch:
+    arguments: dict[str, Any]
+    arrays: object  # what keeps them alive
+    is_clear: bool = False  # its counters are known to be zero
 
 
 class Program:
@@ -26,7 +34,7 @@ class Program:
         self.output_bytes = kernel.output.nbytes
         self._sizes = {buffer.name: buffer.nbytes for buffer in kernel.buffers}
         self._dtypes: dict[tuple[ArrayLibrary, str], Any] = {}
-        self._scratch: dict[tuple[ArrayLibrary, int, bool], tuple[dict[str, Any], object]] = {}
+        self._scratch: dict[tuple[ArrayLibrary, int, bool], _Scratch] = {}
         self._thread_scratch = threading.local()  # for per-thread default streams, which all have one handle
         self._captured: dict[int, object] = {}
         self._has_scratch = len(kernel.buffers) > len(self.inputs) + 1
@@ -69,23 +77,29 @@ class Program:
         stream, on_stream = library.stream()
         try:
             with self._launching, on_stream:
-                if self._has_scratch:
-                    arguments.update(self._scratch_on(library, stream, repack and compute))
+                scratch = self._scratch_on(library, stream, repack and compute) if self._has_scratch else None
+                if scratch:
+                    arguments.update(scratch.arguments)
                 for launch in self.kernel.launches:
-                    if repack if launch.once else compute:
-                        self.launcher(launch, [arguments[name] for name in launch.args])
+                    if not (repack if launch.once else compute):
+                        continue
+                    if scratch and launch.clears:
+                        if scratch.is_clear:
+                            continue
+                        scratch.is_clear = not library.is_capturing()  # a captured launch may never run
+                    self.launcher(launch, [arguments[name] for name in launch.args])
         except TrialError as error:
             raise Error(f"the kernel failed: {error}") from error
 
-    def _scratch_on(self, library: ArrayLibrary, stream: int, with_packed: bool) -> dict[str, Any]:
+    def _scratch_on(self, library: ArrayLibrary, stream: int, with_packed: bool) -> _Scratch:
         per_thread, key = stream == PER_THREAD_STREAM, (library, stream, with_packed)
         kept: Any = vars(self._thread_scratch) if per_thread else self._scratch
         if key not in kept:
-            kept[key] = self.allocate(library, "scratch", *(["packed"] if with_packed else []))
+            kept[key] = _Scratch(*self.allocate(library, "scratch", *(["packed"] if with_packed else [])))
         if per_thread and library.is_capturing():
             self._captured[id(kept[key])] = kept[key]  # the graph may outlive the thread
-        arguments: dict[str, Any] = kept[key][0]
-        return arguments
+        scratch: _Scratch = kept[key]
+        return scratch
 
 
 class BoundKernel:

@@ -86,7 +86,11 @@ class Catalog:
             return False
         # Source for a newer GPU may use instructions that this one lacks.
         newer = entry.target.capability > self.target.capability
-        return not newer or (isinstance(tunable, BuiltInKernel) and tunable.problem(entry.config) is None)
+        if not isinstance(tunable, BuiltInKernel):
+            return not newer
+        # And a variant that is only for an older one may run here slowly.
+        suits = entry.target.capability == self.target.capability or entry.config["variant"] in tunable.variants
+        return suits and (not newer or tunable.problem(entry.config) is None)
 
     def _stored(self, entry: Entry, tunable: Tunable) -> Match:
         exact = self._is_ours(entry) and entry.evidence != DEFAULT

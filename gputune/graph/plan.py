@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gputune.core.errors import InputError
-from gputune.core.kernel import Kernel, Launch
+from gputune.core.kernel import ARRIVALS, Kernel, Launch
 from gputune.core.shapes import Shape
 from gputune.core.workload import OUTPUT, Array, Workload
 from gputune.graph import array_ops
@@ -85,6 +85,9 @@ class _Builder:
         self.kernels: dict[str, Kernel] = {}
         self.setup: list[LaunchStep] = []
         self.steps: list[Step] = []
+        # Each kernel leaves its counters at zero, so all share one buffer, and the largest's clearing serves them.
+        self.counters = self._new(ARRIVALS, Value((0,), "int32"))
+        self.clearing: list[Step] = []
 
     def add_layer(self, layer: Layer, kernel: Kernel) -> None:
         fixed = layer.parameters(self.graph)
@@ -113,6 +116,7 @@ class _Builder:
             self.steps.append(ArrayStep(operands, tuple(map(graph.constants.get, settings))))
 
     def finish(self, inputs: tuple[str, ...]) -> Plan:
+        self.steps[:0] = self.clearing
         graph, end = self.graph, len(self.steps)
         prepared = [name for step in self.setup for name in step.launch.args]
         first, last = (
@@ -150,6 +154,7 @@ class _Builder:
     def _add_kernel(self, name: str, kernel: Kernel, names: dict[str, str]) -> None:
         """`names` has the plan's buffers for the kernel's inputs and output."""
         self.kernels[name] = kernel
+        names = names | {ARRIVALS: self.counters}
         own = {
             b.name: self._new(f"{names[OUTPUT]}.{b.name}", Value(b.shape, b.dtype))
             for b in kernel.buffers
@@ -161,8 +166,13 @@ class _Builder:
         ]
         repacked = {arg for step in steps if step.launch.once for arg in step.launch.args}
         ahead = repacked <= {*self.constants.keys() & repacked, *own.values()}  # else the weight varies from run to run
-        for step in steps:
-            (self.setup if step.launch.once and ahead else self.steps).append(step)
+        for step, launch in zip(steps, kernel.launches, strict=True):
+            if not launch.clears:
+                (self.setup if launch.once and ahead else self.steps).append(step)
+            elif (shape := next(b.shape for b in kernel.buffers if b.name == ARRIVALS)) > (
+                self.values[self.counters].shape or ()
+            ):
+                self.values[self.counters], self.clearing = Value(shape, "int32"), [step]
 
     def _add_matmul(self, node: Node) -> None:
         """A product of two activations, as a grouped 1 × 1 convolution: CuPy cannot capture cuBLAS in a graph."""

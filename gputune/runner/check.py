@@ -48,8 +48,7 @@ class GuardedBuffers:
         self.device.arrays.fill(self.arrays[self.kernel.output.name], UNWRITTEN[self.kernel.output.dtype])
 
     def run(self, launcher: Launcher) -> None:
-        run_launches(self.kernel, launcher, self.arrays, once=True)
-        run_launches(self.kernel, launcher, self.arrays, once=False)
+        run_launches(sorted(self.kernel.launches, key=lambda launch: not launch.once), launcher, self.arrays)
         self.device.synchronize()
 
     def verify(self, tolerance: Tolerance) -> None:

@@ -142,17 +142,17 @@ class Contender:
         arrays = self.buffers.arrays
 
         self.buffers.clear_output()
-        used = {name for launch in kernel.launches if not launch.once for name in launch.args}
+        used = {name for launch in kernel.computing for name in launch.args}
         rotated = {b.name: arrays[b.name] for b in kernel.buffers if b.name in used and b.role != "scratch"}
         self._sets = [arrays | copies for copies in timing.rotation(gpu, rotated, policy.cold)]
 
         allow(limit + CAPTURE_SECONDS)
         self.repack_seconds = None
-        if any(launch.once for launch in kernel.launches):
-            repack = functools.partial(run_launches, kernel, launcher, arrays, True)
+        if kernel.repacking:
+            repack = functools.partial(run_launches, kernel.repacking, launcher, arrays)
             self.repack_seconds = gpu.elapsed(repack, lead_in=repack)
         self.watch = Stopwatch(
-            gpu, [functools.partial(run_launches, kernel, launcher, each, False) for each in self._sets]
+            gpu, [functools.partial(run_launches, kernel.computing, launcher, each) for each in self._sets]
         )
 
     def outcome(self, taken: Timing, note: str) -> Outcome:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gputune.backend.gpu import Gpu, trial_failures
 from gputune.core.analytic import roofline
-from gputune.core.dtype import FLOAT16
+from gputune.core.dtype import TF32
 from gputune.core.kernel import DeviceArray
 from gputune.core.trial import Failure, Outcome, TrialError
 from gputune.core.workload import OUTPUT, Workload
@@ -78,7 +78,7 @@ def _least_seconds(operator: BuiltInKernel, precision: Precision, cold: bool) ->
     flops, traffic = operator.least_work
     if isinstance(operator.workload, Windowed):  # an FFT's work does not grow with the window
         flops = min(flops, 2 * operator.flops / math.prod(operator.workload.window))
-    dtype = FLOAT16.name if precision.conv_tf32 else operator.workload.dtype
+    dtype = TF32 if precision.conv_tf32 or precision.matmul_tf32 else operator.workload.element
     return max(roofline(flops, traffic if cold else 0, dtype, operator.target), SHORTEST_CALL_SECONDS)
 
 

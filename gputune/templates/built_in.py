@@ -25,7 +25,9 @@ class BuiltInKernel(Tunable):
         self.variants = {variant.name: variant for variant in workload.variants(target) if variant.applies()}
         # Similar tasks have the same variants, and about as many FLOPs for each byte.
         flops, traffic = self.least_work
-        self.family = f"{workload.op} {workload.dtype} {list(self.variants)} {round(math.log2(flops / traffic))}"
+        self.family = (
+            f"{workload.op} {workload.operand_type.name} {list(self.variants)} {round(math.log2(flops / traffic))}"
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -54,13 +56,14 @@ class BuiltInKernel(Tunable):
 
     def render(self, config: Config) -> Kernel:
         # One text for a config, in whatever order the search or the records list its knobs.
-        return self.variants[config["variant"]].render(dict(sorted(config.items())))
+        variant = self.variants[config["variant"]]
+        return variant.render(dict(sorted((variant.usual | config).items())))
 
     def work(self, config: Config) -> list[Work]:
         return self.variants[config["variant"]].work(config)
 
     def roofline(self) -> float:
-        return analytic.roofline(*self.least_work, self.workload.dtype, self.target)
+        return analytic.roofline(*self.least_work, self.workload.operand_type, self.target)
 
     def smaller(self) -> tuple[Tunable, str]:
         workload = self.workload.smaller()

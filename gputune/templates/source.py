@@ -7,7 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from gputune.core.analytic import Work
 from gputune.core.kernel import Buffer, Kernel, Launch
+from gputune.core.target import Target
 from gputune.core.workload import OUTPUT, Workload
 
 CUDA_FOLDER = Path(__file__).parent
@@ -42,6 +44,25 @@ def flat_launch(entry: str, items: int, args: tuple[str, ...], once: bool = Fals
     return Launch(entry, (math.ceil(items / FLAT_THREADS),), (FLAT_THREADS,), args, once=once)
 
 
+def flat_work(items: int, accesses: int, bytes_each: int, memory_bytes: float, instructions: int) -> Work:
+    """A launch with one short thread for each item."""
+    return Work(
+        blocks=math.ceil(items / FLAT_THREADS),
+        threads=FLAT_THREADS,
+        registers=24 + accesses // 2,
+        memory_bytes=memory_bytes,
+        cache_bytes=FLAT_THREADS * accesses * bytes_each,
+        instructions=instructions,
+        load_store_cycles=accesses * bytes_each / 4,
+        trips=2,
+    )
+
+
+def spilled_to_memory(scratch_bytes: float, target: Target) -> float:
+    """The part of a scratch buffer that does not wait in L2 for the next launch."""
+    return max(0.0, scratch_bytes - target.l2_bytes / 2)
+
+
 def build_kernel(
     workload: Workload,
     file: str,
@@ -49,7 +70,7 @@ def build_kernel(
     *,
     sizes: Mapping[str, int | tuple[int, ...]],
     knobs: Mapping[str, Any],
-    switches: Mapping[str, bool] | None = None,
+    switches: Mapping[str, str | bool] | None = None,
     extra_buffers: Iterable[Buffer] = (),
     reach: int = 0,
     core_header: str = "",

@@ -69,7 +69,7 @@ class Tunable(ABC):
 
     def compiled_work(self, config: Config, usage: Mapping[str, Usage]) -> list[Work]:
         """`work`, with the compiler's figures in place of guesses."""
-        figures = [usage[launch.entry] for launch in self.render(config).launches if not launch.once]
+        figures = [usage[launch.entry] for launch in self.render(config).computing]
         return [
             replace(
                 work,

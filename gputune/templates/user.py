@@ -16,6 +16,7 @@ import numpy as np
 
 from gputune.core import analytic
 from gputune.core.analytic import Work
+from gputune.core.dtype import DTYPES, FLOAT32
 from gputune.core.errors import InputError
 from gputune.core.kernel import Buffer, Kernel, identifier
 from gputune.core.space import Config, Space
@@ -114,7 +115,7 @@ class UserKernel(Tunable):
                 for buffer in kernel.buffers
                 if buffer.role == "input"
             }
-            widened = {name: a.astype(np.float64 if a.dtype.kind == "f" else a.dtype) for name, a in inputs.items()}
+            widened = {name: a.astype(np.float64 if a.dtype.kind != "i" else a.dtype) for name, a in inputs.items()}
             cases.append(
                 Case(inputs, np.asarray(self.template.reference(widened), np.float64).reshape(kernel.output.shape))
             )
@@ -129,7 +130,7 @@ class UserKernel(Tunable):
             kernel = self.render(config)
         except InputError:
             kernel = self.render(self.default())  # the search may rank it; its trial will fail with the cause
-        launches = [launch for launch in kernel.launches if not launch.once]
+        launches = kernel.computing
         described = []
         for launch in launches:
             moved = sum(buffer.nbytes for buffer in kernel.buffers if buffer.name in launch.args)
@@ -151,7 +152,7 @@ class UserKernel(Tunable):
         return described
 
     def roofline(self) -> float:
-        return analytic.roofline(self.flops, self._output.nbytes, self._output.dtype, self.target)
+        return analytic.roofline(self.flops, self._output.nbytes, DTYPES.get(self._output.dtype, FLOAT32), self.target)
 
     @cached_property
     def _output(self) -> Buffer:

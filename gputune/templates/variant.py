@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from gputune.core.analytic import Work
-from gputune.core.kernel import Kernel
+from gputune.core.kernel import Kernel, resident_blocks
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.workload import Workload
@@ -16,6 +16,9 @@ Rule = Callable[..., bool]  # its parameters are named after the knobs that it j
 
 
 class Variant(ABC):
+    # Knobs that configs leave out at these values, so that adding one leaves older configs valid.
+    usual: ClassVar[Config] = {}
+
     def __init__(self, workload: Workload, target: Target) -> None:
         self.workload = workload
         self.target = target
@@ -74,11 +77,14 @@ class Variant(ABC):
 
     def configs(self) -> list[Config]:
         found = combinations(self.knobs(), self.rules() + self.pruning())
-        return [{"variant": self.name} | config for config in found]
+        return [{"variant": self.name} | self.brief(config) for config in found]
+
+    def brief(self, config: Config) -> Config:
+        return {knob: value for knob, value in config.items() if self.usual.get(knob) != value}
 
     def problem(self, config: Config) -> str | None:
         """Why the config is not valid, or None. A valid config may still be pruned from the space."""
-        knobs = self.knobs()
+        knobs, config = self.knobs(), self.usual | config
         if set(config) != {"variant", *knobs}:
             return f"the {self.name} variant has the knobs {', '.join(knobs)}"
         for knob, values in knobs.items():
@@ -103,6 +109,11 @@ def combinations(knobs: Mapping[str, Sequence[Any]], rules: Iterable[Rule]) -> l
             if knob in parameters and bound.issuperset(parameters):
                 configs = [config for config in configs if rule(*[config[name] for name in parameters])]
     return configs
+
+
+def min_blocks(target: Target, blocks: int, threads: int, registers: int, shared_bytes: int = 0) -> int:
+    """For __launch_bounds__: the resident blocks that a grid can have. Asking for more only takes registers away."""
+    return max(1, min(ceil_div(blocks, target.sms), resident_blocks(target, threads, registers, shared_bytes)))
 
 
 def widest(run: int, most: int) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gputune.core.activation import find_activation
-from gputune.core.errors import one_of
+from gputune.core.dtype import FLOAT32, PRECISIONS, TF32, DType
+from gputune.core.errors import InputError, one_of
 from gputune.core.shapes import Shape, whole_numbers
 from gputune.core.workload import Array, CheckInputs, Tolerance, Workload
 
@@ -23,6 +24,7 @@ class Weighted(Workload):
     bias: bool
     residual: bool
     activation: str | None
+    precision: str | None
 
     def __post_init__(self) -> None:
         self._set(input=whole_numbers("the input shape", self.input, 1))
@@ -31,6 +33,12 @@ class Weighted(Workload):
         self._set(residual=bool(one_of("residual", self.residual, (False, True))))
         find_activation(self.activation)
         super().__post_init__()
+        if one_of("precision", self.precision, PRECISIONS) and self.element is not FLOAT32:
+            raise InputError(f"precision {self.precision!r} is for float32, not {self.dtype}")
+
+    @property
+    def operand_type(self) -> DType:
+        return TF32 if self.precision else self.element
 
     @property
     @abstractmethod
@@ -93,12 +101,15 @@ class Weighted(Workload):
             arrays = {
                 name: draw(shape, weight_scale if name == "w" else 1) for name, shape in self.input_shapes.items()
             }
+            if self.precision:
+                # Operands that TF32 holds exactly leave only the sums' error, so the check stays as sharp.
+                arrays |= {name: (arrays[name].view(np.uint32) >> 13 << 13).view(np.float32) for name in ("x", "w")}
             yield CheckInputs(arrays, integers=draw is integers)
 
     def tolerance(self, integers: bool, gain: float) -> Tolerance:
         if integers and gain == 1:
             return (0, 0) if find_activation(self.activation).exact else (self.element.epsilon, 2e-6)
-        return self.element.epsilon, gain * self.summation_error(self.depth, self.element.on_tensor_cores)
+        return self.element.epsilon, gain * self.summation_error(self.depth, self.operand_type)
 
     def finish(self, torch: Any, y: Any, residual: Any = None) -> Any:
         """The residual and the activation in PyTorch, in place where it can."""
@@ -108,7 +119,7 @@ class Weighted(Workload):
 
     def settings(self) -> list[str]:
         fused = ["bias" * self.bias, "residual" * self.residual, self.activation]
-        return [*super().settings(), *filter(None, ["".join(f"+{part}" for part in fused if part)])]
+        return [*super().settings(), *filter(None, [self.precision, "".join(f"+{part}" for part in fused if part)])]
 
     def macros(self) -> dict[str, str | bool]:
         return {

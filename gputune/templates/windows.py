@@ -162,7 +162,7 @@ def build_window_kernel(
     launches: Iterable[Launch],
     knobs: Mapping[str, Any],
     sizes: Mapping[str, int] | None = None,
-    switches: Mapping[str, bool] | None = None,
+    switches: Mapping[str, str | bool] | None = None,
     extra_buffers: Iterable[Buffer] = (),
     core_header: str = "",
 ) -> Kernel:

@@ -81,5 +81,7 @@ inline void commit_copies() { gputune::runtime->commit_copies(); }
 template <int PENDING>
 inline void wait_copies() { gputune::runtime->wait_copies(PENDING); }
 
+#include "twins_blocks.h"
 #include "twins_mma.h"
+#include "twins_volta.h"
 #include "twins_wmma.h"

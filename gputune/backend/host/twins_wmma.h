@@ -77,3 +77,11 @@ inline void wmma_store(float* tile, const float (&c)[8], int stride) {
         tile[position / 16 * stride + position % 16] = c[i];
     }
 }
+
+inline void wmma_store_transposed(float* tile, const float (&c)[8], int stride) {
+    gputune::check_wmma(tile, 4 * stride, 64);
+    for (int i = 0; i < 8; ++i) {
+        const int position = gputune::wmma_position(gputune::lane(), i);
+        tile[position % 16 * stride + position / 16] = c[i];
+    }
+}

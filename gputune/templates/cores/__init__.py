@@ -2,4 +2,4 @@
 
 from gputune.templates.cores import simt, tensor
 
-CORES = (simt.SIMT, tensor.WMMA, tensor.MMA)
+CORES = (simt.SIMT, tensor.WMMA, tensor.VOLTA, tensor.MMA)

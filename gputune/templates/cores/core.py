@@ -8,32 +8,38 @@ from typing import ClassVar
 from gputune.core.dtype import DType
 from gputune.core.space import Config
 from gputune.core.target import Target
+from gputune.templates.cores.product import Product
 from gputune.templates.variant import Rule
 
 
 @dataclass(frozen=True)
 class Core(ABC):
-    """Its CUDA side is NAME.cuh in this folder."""
-
     name: str
+    header: str  # its CUDA side
     dtypes: tuple[DType, ...]
-    write_run: int  # the sums that it hands to the epilogue side by side
-    first_capability: int = 70
+    capabilities: range = range(70, 1000)
     can_be_default: bool = True
-    staging_bytes: int = 0  # of shared memory that its epilogue takes for each warp
 
     on_tensor_cores: ClassVar[bool]
     transposes: ClassVar[bool]  # whether a K-major operand is turned on its way into shared memory
+    block_sizes: ClassVar[tuple[int, ...]]
     warp_sizes: ClassVar[tuple[int, ...]]
-    depths: ClassVar[tuple[int, ...]]  # the values of block_k
     own_knobs: ClassVar[Mapping[str, tuple[int, ...]]] = {}
-
-    @property
-    def header(self) -> str:
-        return f"cores/{self.name}.cuh"
+    staging_bytes: ClassVar[int] = 0  # of shared memory that its drain takes for each warp
 
     def serves(self, dtype: DType, target: Target) -> bool:
-        return dtype in self.dtypes and target.capability >= self.first_capability
+        return dtype in self.dtypes and target.capability in self.capabilities
+
+    @abstractmethod
+    def depths(self, dtype: DType) -> tuple[int, ...]:
+        """The values of block_k. A slice of a block takes at least the first."""
+
+    def stored_bytes(self, dtype: DType) -> int:
+        """Of an element in shared memory."""
+        return dtype.itemsize
+
+    def macros(self, dtype: DType, target: Target) -> dict[str, str | bool]:
+        return {}
 
     @abstractmethod
     def default_tiles(self, size: int) -> Config:
@@ -50,12 +56,20 @@ class Core(ABC):
         return 32
 
     @abstractmethod
-    def padding(self, k_major: bool, rows: int, block_k: int, vector: int) -> int:
-        """The elements that an operand's SharedTile has beyond its own."""
+    def tile_bytes(self, product: Product, k_major: bool, rows: int, block_k: int, vector: int) -> int:
+        """Of an operand's SharedTile."""
 
     @abstractmethod
     def fragment_registers(self, config: Config) -> int: ...
 
     @abstractmethod
-    def fragment_reads(self, config: Config, depth: int) -> tuple[float, float]:
-        """A thread's instructions, and its warp's passes through shared memory, over that depth."""
+    def fragment_reads(self, product: Product, config: Config) -> tuple[float, float]:
+        """A thread's instructions, and its warp's wavefronts through shared memory, for each k."""
+
+    def runs(self, config: Config) -> tuple[int, int]:
+        """The sums that a lane has side by side, and the lanes whose runs follow one another."""
+        return 4, 4
+
+    def drain_wavefronts(self, product: Product) -> float:
+        """For each of a thread's sums, on their way into such runs."""
+        return 0

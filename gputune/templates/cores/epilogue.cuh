@@ -23,24 +23,45 @@
 
 DEVICE float activate(float v) { return ACTIVATION; }
 
+// What is added to N neighbours in y: consecutive channels if ALONG_CHANNELS, or else all of one channel.
+template <int N, bool ALONG_CHANNELS>
+struct Addends {
+    Vec<scalar_t, ALONG_CHANNELS ? N : 1> biases;
+    Vec<scalar_t, N> skipped;
+};
+
+// Reading is apart from writing, so that a kernel can ask for the addends long before it has the sums.
 struct Epilogue {
     const scalar_t* bias;
     const scalar_t* residual;
     scalar_t* y;
 
-    // Finish N neighbours in y: consecutive channels if ALONG_CHANNELS, or else all of one channel.
+    // The channel must exist, even where the outputs do not.
     template <int N, bool ALONG_CHANNELS>
-    DEVICE void write(index_t offset, index_t channel, const float* sums) const {
-        constexpr int BIASES = ALONG_CHANNELS ? N : 1;
-        const auto biases = HAS_BIAS ? load<Vec<scalar_t, BIASES>>(bias + channel) : Vec<scalar_t, BIASES>{};
-        const auto skipped = HAS_RESIDUAL ? load<Vec<scalar_t, N>>(residual + offset) : Vec<scalar_t, N>{};
+    DEVICE Addends<N, ALONG_CHANNELS> read(index_t offset, index_t channel, bool exists = true) const {
+        Addends<N, ALONG_CHANNELS> addends = {};
+        if (HAS_BIAS) addends.biases = load<decltype(addends.biases)>(bias + channel);
+        if (HAS_RESIDUAL) addends.skipped = load<Vec<scalar_t, N>>(residual + offset, exists);
+        return addends;
+    }
+
+    // bias_of(i, bias) may give output i another bias than the one that was read.
+    template <int N, bool ALONG_CHANNELS, class BiasOf>
+    DEVICE void write(index_t offset, const float* sums, const Addends<N, ALONG_CHANNELS>& addends, bool exists,
+                      BiasOf bias_of) const {
         Vec<scalar_t, N> result = {};
         UNROLL for (int i = 0; i < N; ++i) {
             float value = sums[i];
-            if (HAS_BIAS) value += biases.get(i % BIASES);
-            if (HAS_RESIDUAL) value += skipped.get(i);
+            if (HAS_BIAS) value += bias_of(i, addends.biases.get(ALONG_CHANNELS ? i : 0));
+            if (HAS_RESIDUAL) value += addends.skipped.get(i);
             result.set(i, activate(value));
         }
-        store(y + offset, result);
+        store(y + offset, result, exists);
+    }
+
+    template <int N, bool ALONG_CHANNELS>
+    DEVICE void write(index_t offset, const float* sums, const Addends<N, ALONG_CHANNELS>& addends,
+                      bool exists = true) const {
+        write(offset, sums, addends, exists, [](int, float bias) { return bias; });
     }
 };

@@ -6,19 +6,21 @@ from dataclasses import replace
 from typing import Any
 
 from gputune.core.analytic import Work
-from gputune.core.kernel import Buffer, Launch
+from gputune.core.kernel import ARRIVALS, Buffer, Launch
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.templates.cores import main_loop
 from gputune.templates.cores.core import Core
-from gputune.templates.cores.main_loop import Product, Tiling
-from gputune.templates.source import flat_launch
+from gputune.templates.cores.product import Destination, Operand, Product
+from gputune.templates.cores.tiling import USUAL, Tiling
+from gputune.templates.source import flat_launch, spilled_to_memory
 from gputune.templates.variant import Rule, Variant
 from gputune.templates.weighted import Weighted
 
 
 class Gemm(Variant):
     workload: Weighted
+    usual = USUAL
 
     def __init__(self, workload: Weighted, target: Target, core: Core) -> None:
         super().__init__(workload, target)
@@ -32,47 +34,45 @@ class Gemm(Variant):
     @abstractmethod
     def product(self) -> Product: ...
 
+    def product_of(
+        self, groups: int, m: int, n: int, k: int, a: Operand, b: Operand, run: int, rows_follow: bool = False
+    ) -> Product:
+        workload = self.workload
+        output = Destination(run, workload.bias, workload.residual, rows_follow)
+        return Product(self.core, workload.operand_type, self.target, groups, m, n, k, a, b, output)
+
     def applies(self) -> bool:
-        return self.core.serves(self.workload.element, self.target)
+        return self.core.serves(self.workload.operand_type, self.target)
 
     def knobs(self) -> Mapping[str, Sequence[Any]]:
-        return main_loop.loop_knobs(self.core, self.workload.element)
+        return main_loop.loop_knobs(self.product)
 
     def rules(self) -> list[Rule]:
-        return main_loop.loop_rules(self.product, self.target)
+        return main_loop.loop_rules(self.product)
 
     def pruning(self) -> list[Rule]:
-        return main_loop.loop_pruning(self.product, self.target)
+        return main_loop.loop_pruning(self.product)
 
     def default(self) -> Config | None:
-        return main_loop.loop_default(self.product) if self.core.can_be_default else None
+        return self.brief(main_loop.loop_default(self.product)) if self.core.can_be_default else None
 
     def probes(self) -> list[Config]:
-        return main_loop.loop_probes(self.core)
+        return main_loop.loop_probes(self.product)
 
     def launches(self, loop: Tiling, operands: tuple[str, str]) -> tuple[list[Launch], list[Buffer]]:
         """The launches, and the scratch buffers that they need."""
         name, finish = self.workload.name, self.workload.epilogue_args
         if loop.split_k == 1:
             return [loop.launch(name, operands + finish)], []
-        outputs = loop.product.outputs
         launches = [
-            loop.launch(name, (*operands, "partials")),
-            flat_launch(f"{name}_reduce", outputs // loop.write_vec, ("partials", *finish)),
+            flat_launch(f"{name}_clear", loop.blocks, (ARRIVALS,)),
+            loop.launch(name, (*operands, "partials", ARRIVALS, *finish)),
         ]
-        return launches, [Buffer("partials", "float32", (loop.split_k, outputs), "scratch")]
+        partials = Buffer("partials", "float32", (loop.blocks, loop.split_k, loop.block_m * loop.block_n), "scratch")
+        return launches, [partials, Buffer(ARRIVALS, "int32", (loop.blocks,), "scratch")]
 
     def work(self, config: Config) -> list[Work]:
-        loop = Tiling(self.product, config)
-        outputs, vec = loop.product.outputs, loop.write_vec
-        finish_bytes = self.workload.itemsize * (1 + self.workload.residual)
-        if loop.split_k == 1:
-            work = loop.work(self.target, finish_bytes)
-            return [replace(work, memory_bytes=work.memory_bytes + outputs * finish_bytes)]
-        work = loop.work(self.target, 4)
-        spilled = main_loop.spilled_to_memory(4 * outputs * loop.split_k, self.target)
-        accesses = loop.split_k + 1 + self.workload.residual
-        reduce = main_loop.flat_work(
-            outputs // vec, accesses, 4 * vec, spilled + outputs * finish_bytes, 30 + accesses * (vec + 2)
-        )
-        return [replace(work, memory_bytes=work.memory_bytes + spilled), reduce]
+        loop, workload = Tiling(self.product, config), self.workload
+        work, partials = loop.work(), 4 * loop.product.outputs * loop.split_k * (loop.split_k > 1)
+        finished = loop.product.outputs * workload.itemsize * (1 + workload.residual)
+        return [replace(work, memory_bytes=work.memory_bytes + finished + 2 * spilled_to_memory(partials, self.target))]

@@ -14,12 +14,22 @@ DEVICE void load_matrices(unsigned (&f)[4], const void* row) {
                      : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3]) : "r"(shared_address(row)) : "memory");
 }
 
-// c += a x b on a 16 x 8 x 16 tile (sm_80).
-DEVICE void mma_16x8x16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+// c += a x b on a tile of 16 x 8, and 32 bytes deep (sm_80).
+#define DEFINE_MMA(name, shape, type)                                                                       \
+    DEVICE void name(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {                     \
+        asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                        \
+                     "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                \
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                       \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                       \
+    }
+DEFINE_MMA(mma_16x8x16, "m16n8k16", "f16")
+DEFINE_MMA(mma_16x8x16_bf16, "m16n8k16", "bf16")
+DEFINE_MMA(mma_16x8x8_tf32, "m16n8k8", "tf32")
+
+// A float's bits, to the nearest TF32; ties go away from zero. Left alone, the tensor core would truncate.
+DEVICE unsigned round_to_tf32(unsigned bits) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__int_as_float(bits)));
+    return bits;
 }
 
 #endif

@@ -35,10 +35,12 @@ DEVICE void wmma_multiply(float (&c)[8], const unsigned (&a)[8], const unsigned 
     else WMMA_MULTIPLY("col.row");
 }
 
-DEVICE void wmma_store(float* tile, const float (&c)[8], int stride) {
-    asm volatile("wmma.store.d.sync.aligned.row.m16n16k16.shared.f32 [%0], {%1,%2,%3,%4,%5,%6,%7,%8}, %9;"
-                 :: "r"(shared_address(tile)), "f"(c[0]), "f"(c[1]), "f"(c[2]), "f"(c[3]), "f"(c[4]), "f"(c[5]),
-                    "f"(c[6]), "f"(c[7]), "r"(stride) : "memory");
-}
+#define WMMA_STORE(layout)                                                                                  \
+    asm volatile("wmma.store.d.sync.aligned." layout ".m16n16k16.shared.f32 [%0], {%1,%2,%3,%4,%5,%6,%7,%8}, %9;" \
+                 :: "r"(shared_address(tile)), "f"(c[0]), "f"(c[1]), "f"(c[2]), "f"(c[3]), "f"(c[4]), "f"(c[5]), \
+                    "f"(c[6]), "f"(c[7]), "r"(stride) : "memory")
+
+DEVICE void wmma_store(float* tile, const float (&c)[8], int stride) { WMMA_STORE("row"); }
+DEVICE void wmma_store_transposed(float* tile, const float (&c)[8], int stride) { WMMA_STORE("col"); }
 
 #endif

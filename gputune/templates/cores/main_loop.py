@@ -1,307 +1,214 @@
-"""The knobs, rules and costs of main_loop.cuh, shared by every variant that is a matrix product."""
+"""The knobs of main_loop.cuh, and the rules that say which configs are valid and which have a chance."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from gputune.core.analytic import Work, register_cap
-from gputune.core.dtype import DType
-from gputune.core.kernel import REGISTERS_PER_SM, Launch
 from gputune.core.space import Config
-from gputune.core.target import Target
-from gputune.templates.cores.core import Core
-from gputune.templates.source import FLAT_THREADS
+from gputune.templates.cores.product import Product, padded
+from gputune.templates.cores.tiling import slice_threads
+from gputune.templates.cores.writer import WRITES, request_pattern
 from gputune.templates.variant import Rule, ceil_div, widest
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
-class Operand(NamedTuple):
-    k_major: bool
-    run: int  # elements that lie side by side in memory, and are all there or all padding
-    elements: int
-    index_cost: int = 0  # instructions that each access spends on finding its element
-    sector_use: float = 1  # the share of each fetched sector that is wanted
-
-
-@dataclass(frozen=True)
-class Product:
-    """groups × (m × k by k × n), on one kind of core."""
-
-    core: Core
-    dtype: DType
-    groups: int
-    m: int
-    n: int
-    k: int
-    a: Operand
-    b: Operand
-    write_run: int  # outputs that lie side by side along n
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
-    def outputs(self) -> int:
-        return self.groups * self.m * self.n
-
-    def blocks(self, block_m: int, block_n: int) -> int:
-        return self.groups * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
-
-
-def loop_knobs(core: Core, dtype: DType, splits: Sequence[int] = SPLITS) -> dict[str, Sequence[Any]]:
-    blocks = (16, 32, 64, 128, 256)
+def loop_knobs(product: Product, is_whole_layer: bool = True) -> dict[str, Sequence[Any]]:
+    """A product that is not a whole layer has no epilogue, and is not split."""
+    core = product.core
     return {
-        "block_m": blocks,
-        "block_n": blocks,
+        "block_m": core.block_sizes,
+        "block_n": core.block_sizes,
+        "write": WRITES if is_whole_layer else WRITES[:1],
         "warp_m": core.warp_sizes,
         "warp_n": core.warp_sizes,
         **core.own_knobs,
-        "block_k": core.depths,
-        "vector": dtype.vector_widths,
+        "split_warps": (1, 2, 4) if is_whole_layer else (1,),
+        "block_k": core.depths(product.dtype),
+        "vector": [width for width in product.dtype.vector_widths if width * core.stored_bytes(product.dtype) <= 16],
+        "split_k": SPLITS if is_whole_layer else (1,),
         "stages": (1, 2, 3, 4),  # 2 prefetches through registers; more use cp.async
-        "split_k": splits,
+        "ahead": (1, 2),  # the tiles that wait in registers
         "swizzle": (1, 8),
     }
 
 
 def loop_default(product: Product) -> Config:
-    """The largest of three square tiles that still gives an 80-SM GPU a block for each SM, split along a deep K."""
+    """The largest of three square tiles that still gives each SM a block, split along a deep K."""
+    sms = product.target.sms
     size = next(
-        (size for size in (128, 64) if product.blocks(size, size) >= 80 and min(product.m, product.n) >= size), 32
+        (size for size in (128, 64) if product.blocks(size, size) >= sms and min(product.m, product.n) >= size), 32
     )
     tiles = product.core.default_tiles(size)
     blocks = product.blocks(tiles["block_m"], tiles["block_n"])
-    split = max(
-        split for split in (1, 2, 4, 8, 16) if split == 1 or (blocks * split <= 320 and product.k >= 256 * split)
-    )
-    return tiles | {"vector": _widest_vector(product), "stages": 2, "split_k": split, "swizzle": 1}
+    split = max(n for n in (1, 2, 4, 8, 16) if n == 1 or (blocks * n <= 4 * sms and product.k >= 256 * n))
+    ahead = 2 if size < 128 and blocks * split <= 4 * sms and product.k >= 128 else 1
+    write = "rows" if size < 128 and product.output.run % 4 else "registers"
+    pipeline = {"vector": _widest_vector(product), "stages": 2, "ahead": ahead}
+    return tiles | pipeline | {"split_k": split, "swizzle": 1, "write": write}
 
 
-def loop_probes(core: Core, split: int = 3) -> list[Config]:
-    """Each kind of pipeline, with and without a split, on blocks that are and are not square."""
-    knobs = ("block_m", "block_n", "block_k", "vector", "stages", "split_k", "swizzle")
+def loop_probes(product: Product, is_whole_layer: bool = True) -> list[Config]:
+    """Each kind of pipeline, split and writing, on blocks that are and are not square."""
+    knobs = ("block_m", "block_n", "block_k", "vector", "stages", "ahead", "swizzle", "split_k", "split_warps", "write")
     rows = (
-        (32, 32, 16, 1, 1, 1, 1),
-        (64, 128, 32, 4, 2, split, 8),
-        (128, 64, 16, 4, 2, 1, 1),
-        (64, 32, 32, 2, 4, split, 1),
+        (32, 32, 16, 1, 1, 1, 1, 1, 1, "registers"),
+        (64, 128, 32, 4, 2, 1, 8, 3, 1, "rows"),
+        (128, 64, 32, 4, 2, 2, 1, 1, 2, "images" if product.output.rows_follow else "registers"),
+        (64, 32, 32, 2, 4, 1, 1, 3, 1, "registers"),
     )
-    warp = {"warp_m": 32, "warp_n": 32} | ({"thread_m": 8, "thread_n": 4} if core.own_knobs else {})
-    return [warp | dict(zip(knobs, values, strict=True)) for values in rows]
+    warp = {"warp_m": 32, "warp_n": 32} | ({"thread_m": 8, "thread_n": 4} if product.core.own_knobs else {})
+    plain: Config = {} if is_whole_layer else {"split_k": 1, "split_warps": 1, "write": "registers"}
+    return [warp | dict(zip(knobs, values, strict=True)) | plain for values in rows]
 
 
-def loop_rules(product: Product, target: Target) -> list[Rule]:
-    def warps_fill_block(block_m: int, block_n: int, warp_m: int, warp_n: int) -> bool:
-        return block_m >= warp_m and block_n >= warp_n and _threads(block_m, block_n, warp_m, warp_n) <= 512
+def loop_rules(product: Product) -> list[Rule]:
+    core, target, output = product.core, product.target, product.output
 
-    def gpu_has_instructions(stages: int) -> bool:
-        return stages <= 2 or target.capability >= 80
+    def warps_fill(block: int, warp: int) -> bool:
+        return block % warp == 0 and (block // warp).bit_count() == 1
 
-    def copies_are_words(vector: int, stages: int) -> bool:
-        return stages <= 2 or min(_vectors(product, vector, stages)) * product.itemsize >= 4
+    def has_threads(block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int) -> bool:
+        return slice_threads(block_m, block_n, warp_m, warp_n) * split_warps <= 512
+
+    def images_fit(block_n: int, write: str) -> bool:
+        return write != "images" or (
+            output.rows_follow and 4 <= output.run <= block_n and product.m * output.run % 4 == 0
+        )
+
+    def can_copy(vector: int, stages: int) -> bool:
+        unchanged = core.stored_bytes(product.dtype) == product.itemsize
+        words = min(product.vectors(vector, stages)) * product.itemsize >= 4
+        return stages <= 2 or (target.capability >= 80 and unchanged and words)
 
     def stages_fit(block_m: int, block_n: int, block_k: int, vector: int, stages: int) -> bool:
-        return _stage_bytes(product, block_m, block_n, block_k, vector, stages) * stages <= target.shared_per_block
+        return product.stage_bytes(block_m, block_n, block_k, vector, stages) * stages <= target.shared_per_block
 
-    return [warps_fill_block, gpu_has_instructions, copies_are_words, stages_fit, *product.core.rules()]
+    def sums_fit(block_m: int, block_n: int, write: str, split_warps: int) -> bool:
+        gathered = (write != "registers") * (4 * block_m * (block_n + 4) + 16 * core.staging_bytes)
+        return max(gathered, (split_warps - 1) * 4 * block_m * block_n) <= target.shared_per_block
+
+    return [
+        lambda block_m, warp_m: warps_fill(block_m, warp_m),
+        lambda block_n, warp_n: warps_fill(block_n, warp_n),
+        lambda warp_m, warp_n: warp_m * warp_n <= 32 * 128,
+        lambda split_warps, block_k: block_k >= split_warps * core.depths(product.dtype)[0],
+        lambda stages, ahead: ahead == 1 or stages == 2,
+        *(has_threads, images_fit, can_copy, stages_fit, sums_fit),
+        *core.rules(),
+    ]
 
 
-def loop_pruning(product: Product, target: Target) -> list[Rule]:
-    full_vector = _widest_vector(product)
-    fills_gpu = product.blocks(128, 128) >= 4 * target.sms
-    operand_bytes = (product.a.elements + product.b.elements) * product.itemsize
+def loop_pruning(product: Product) -> list[Rule]:
+    return [*_tile_pruning(product), *_pipeline_pruning(product), *product.core.pruning()]
 
-    def little_padding(block_m: int, block_n: int) -> bool:
-        sides = ((product.m, block_m), (product.n, block_n))
-        return all(block == 16 or ceil_div(size, block) * block <= 1.5 * max(size, 22) for size, block in sides)
+
+def _tile_pruning(product: Product) -> list[Rule]:
+    sms = product.target.sms
+    fills_gpu = product.blocks(128, 128) >= 4 * sms
+
+    def covered(size: int, block: int, step: int) -> int:
+        return ceil_div(size, step) * block
+
+    def little_padding(block_m: int, block_n: int, write: str) -> bool:
+        sides = ((product.m, block_m, block_m), (product.n, block_n, product.step_n(block_n, write)))
+        return all(block == 16 or covered(size, block, step) <= 1.5 * max(size, 22) for size, block, step in sides)
+
+    def odd_tile_pays(block_m: int, block_n: int, write: str) -> bool:
+        # Along one side at most, and where it wastes little and no more than the next power of two.
+        sides = ((product.m, block_m, block_m), (product.n, block_n, product.step_n(block_n, write)))
+        odd = [(size, block, step) for size, block, step in sides if block != padded(block)]
+        return len(odd) <= 1 and all(
+            covered(size, block, step)
+            <= min(1.15 * size, covered(size, padded(block), step if step < block else padded(block)))
+            for size, block, step in odd
+        )
 
     def tile_suits_size(block_m: int, block_n: int) -> bool:
         # Small tiles only pay while large ones would leave SMs idle.
-        smallest = min(64, product.m) * min(64, product.n) if fills_gpu else 0
+        smallest = min(48, product.m) * min(64, product.n) if fills_gpu else 0
         return smallest <= block_m * block_n <= 128 * 256 and max(block_m, block_n) <= 8 * min(block_m, block_n)
 
-    def sound_block(block_m: int, block_n: int, warp_m: int, warp_n: int) -> bool:
-        fewest = 64 if block_m * block_n > 512 else 32
-        return fewest <= _threads(block_m, block_n, warp_m, warp_n) <= 256 and max(warp_m, warp_n) <= 2 * min(
-            warp_m, warp_n
-        )
+    def write_suits_output(block_n: int, write: str) -> bool:
+        use, _ = request_pattern(product, "registers", block_n, widest(product.output.run, 4), (4, 4))
+        return use > 0.3 if write == "registers" else use < 0.8
 
-    def light_staging(block_m: int, block_n: int, warp_m: int, warp_n: int, block_k: int) -> bool:
-        threads = _threads(block_m, block_n, warp_m, warp_n)
-        words = sum(
-            rows * block_k / threads * (product.itemsize / 4 if operand.run % 2 == 0 else 1)
+    def sound_block(block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int) -> bool:
+        threads = slice_threads(block_m, block_n, warp_m, warp_n) * split_warps
+        squarish = max(warp_m, warp_n) <= (4 if 112 in (warp_m, warp_n) else 2) * padded(min(warp_m, warp_n))
+        return (64 if block_m * block_n > 512 else 32) <= threads <= 256 and squarish
+
+    def slices_fill_gpu(block_m: int, block_n: int, split_warps: int, split_k: int) -> bool:
+        return split_warps == 1 or product.blocks(block_m, block_n) * split_k <= 3 * sms
+
+    def swizzle_matters(block_m: int, block_n: int, swizzle: int) -> bool:
+        several = product.m > block_m and product.n > 4 * block_n and product.blocks(block_m, block_n) > sms
+        operand_bytes = (product.a.elements + product.b.elements) * product.itemsize
+        return swizzle == 1 or (several and operand_bytes > product.target.l2_bytes)
+
+    return [
+        little_padding,
+        odd_tile_pays,
+        tile_suits_size,
+        write_suits_output,
+        sound_block,
+        slices_fill_gpu,
+        swizzle_matters,
+    ]
+
+
+def _pipeline_pruning(product: Product) -> list[Rule]:
+    core, sms, full_vector = product.core, product.target.sms, _widest_vector(product)
+    depths = core.depths(product.dtype)
+
+    def staged_words(block_m: int, block_n: int, block_k: int, threads: int) -> float:
+        return sum(
+            padded(rows) * block_k / threads * (product.itemsize / 4 if operand.run % 2 == 0 else 1)
             for rows, operand in ((block_m, product.a), (block_n, product.b))
         )
-        return words <= product.core.most_staged_words(warp_m * warp_n // 32)
 
-    def depth_suits_size(block_k: int) -> bool:
-        return block_k == product.core.depths[0] or ceil_div(product.k, block_k) * block_k <= 1.25 * product.k
+    def light_staging(block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int, block_k: int) -> bool:
+        threads = slice_threads(block_m, block_n, warp_m, warp_n) * split_warps
+        return staged_words(block_m, block_n, block_k, threads) <= core.most_staged_words(warp_m * warp_n // 32)
 
-    def wide_accesses(block_m: int, block_n: int, warp_m: int, warp_n: int, block_k: int, vector: int) -> bool:
+    def depth_suits_size(split_warps: int, block_k: int) -> bool:
+        even = block_k == depths[0] or ceil_div(product.k, block_k) * block_k <= 1.25 * product.k
+        return even and block_k // split_warps < depths[-1]
+
+    def wide_accesses(
+        block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int, block_k: int, vector: int
+    ) -> bool:
         # Narrower vectors only pay where a tile is too small to give each thread a wide one.
-        share = min(block_m, block_n) * block_k // _threads(block_m, block_n, warp_m, warp_n)
-        return vector == full_vector or (vector == full_vector // 2 and share < full_vector)
-
-    def stages_suit_depth(block_k: int, stages: int, split_k: int) -> bool:
-        tiles = ceil_div(product.k, block_k * split_k)
-        return tiles <= 4 if stages == 1 else tiles >= stages
+        share = min(block_m, block_n) * block_k // (slice_threads(block_m, block_n, warp_m, warp_n) * split_warps)
+        return vector == full_vector or (vector == full_vector // 2 and share < full_vector and split_warps == 1)
 
     def split_fills_gpu(block_m: int, block_n: int, block_k: int, split_k: int) -> bool:
         blocks, tiles = product.blocks(block_m, block_n), ceil_div(product.k, block_k * split_k)
         even = tiles * block_k * split_k <= 1.15 * product.k
-        return split_k == 1 or (even and tiles * block_k >= 32 and blocks * split_k <= 8 * target.sms)
-
-    def swizzle_matters(block_m: int, block_n: int, swizzle: int) -> bool:
-        several = product.m > block_m and product.n > 4 * block_n
-        return swizzle == 1 or (
-            several and operand_bytes > target.l2_bytes and product.blocks(block_m, block_n) > target.sms
+        # One block adds up all of a tile's shares, and a grid far too small for the GPU had better be split.
+        short_tail = split_k * block_m * block_n <= 2**16
+        enough = blocks * split_k * 4 >= min(sms, product.blocks(32, 32) * ceil_div(product.k, 128))
+        return enough and (
+            split_k == 1 or (even and short_tail and tiles * block_k >= 32 and blocks * split_k <= 6 * sms)
         )
 
-    rules: list[Rule] = [little_padding, tile_suits_size, sound_block, light_staging, depth_suits_size, wide_accesses]
-    return [*rules, stages_suit_depth, split_fills_gpu, swizzle_matters, *product.core.pruning()]
+    def stages_suit_depth(block_k: int, stages: int, split_k: int) -> bool:
+        tiles = ceil_div(product.k, block_k * split_k)
+        return tiles <= 2 if stages == 1 else tiles >= stages
 
+    def ahead_suits_grid(
+        block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int, block_k: int, split_k: int, ahead: int
+    ) -> bool:
+        # Only where too few warps share an SM to hide a round trip behind each other's work.
+        if ahead == 1:
+            return True
+        threads = slice_threads(block_m, block_n, warp_m, warp_n) * split_warps
+        few_warps = product.blocks(block_m, block_n) * split_k * threads <= 512 * sms
+        light = warp_m * warp_n <= 1024 and staged_words(block_m, block_n, block_k, threads) <= 16
+        return few_warps and light and product.k > 2 * block_k * split_k
 
-class Tiling:
-    """One config of the main loop, for one product."""
-
-    def __init__(self, product: Product, config: Config) -> None:
-        self.product = product
-        self.config = config
-        self.block_m, self.block_n, self.block_k = config["block_m"], config["block_n"], config["block_k"]
-        self.stages: int = config["stages"]
-        self.split_k: int = config["split_k"]
-        self.threads = _threads(self.block_m, self.block_n, config["warp_m"], config["warp_n"])
-        self.blocks = product.blocks(self.block_m, self.block_n)
-        self.vectors = _vectors(product, config["vector"], self.stages)
-        self.write_vec = widest(product.write_run, min(product.core.write_run, config.get("thread_n", 4)))
-        stage_bytes = _stage_bytes(product, self.block_m, self.block_n, self.block_k, config["vector"], self.stages)
-        self.shared_bytes = max(self.stages * stage_bytes, self.threads // 32 * product.core.staging_bytes)
-        # Global accesses that a thread makes for each tile, of A and of B.
-        self.accesses = [
-            ceil_div(rows * self.block_k, vector * self.threads)
-            for rows, vector in zip((self.block_m, self.block_n), self.vectors, strict=True)
-        ]
-
-    def sizes(self) -> dict[str, int]:
-        return {"groups": self.product.groups, "m": self.product.m, "n": self.product.n, "k": self.product.k}
-
-    def constants(self) -> dict[str, Any]:
-        # Promise ptxas no more resident blocks than the registers can do without spilling.
-        budget = 128 if self.registers() <= 128 else 256
-        return self.config | {
-            "threads": self.threads,
-            "flat_threads": FLAT_THREADS,
-            "min_blocks": max(1, REGISTERS_PER_SM // (budget * self.threads)),
-            "a_vec": self.vectors[0],
-            "b_vec": self.vectors[1],
-            "write_vec": self.write_vec,
-            "shared_bytes": self.shared_bytes,
-        }
-
-    def launch(self, entry: str, args: tuple[str, ...]) -> Launch:
-        return Launch(entry, (self.blocks, self.split_k), (self.threads,), args, self.shared_bytes)
-
-    def registers(self) -> int:
-        """A guess, until the compiler has spoken."""
-        config, product = self.config, self.product
-        fragments = product.core.fragment_registers(config)
-        loading = 0
-        for operand, accesses, vector in zip((product.a, product.b), self.accesses, self.vectors, strict=True):
-            staged = ceil_div(vector * product.itemsize, 4) if self.stages <= 2 else 0
-            loading += accesses * (staged + (2 if operand.index_cost else 1)) + (4 if operand.index_cost else 0)
-        return int(self.block_m * self.block_n // self.threads + fragments + loading + 20)
-
-    def work(self, target: Target, bytes_per_output: int) -> Work:
-        product, config = self.product, self.config
-        tiles = ceil_div(product.k, self.block_k * self.split_k)
-        depth = tiles * self.block_k
-        sums = self.block_m * self.block_n // self.threads
-
-        reads, passes = product.core.fragment_reads(config, depth)
-
-        # Loading tiles.
-        loading = cache_bytes = 0.0
-        sides = zip((product.a, product.b), (self.block_m, self.block_n), self.accesses, self.vectors, strict=True)
-        for operand, rows, accesses, vector in sides:
-            stores = 0 if self.stages > 2 else vector if product.core.transposes and operand.k_major else 1
-            loading += tiles * accesses * (2 + stores + operand.index_cost)
-            line_bytes = (self.block_k if operand.k_major else rows) * product.itemsize
-            tile_bytes = rows * depth * product.itemsize
-            cache_bytes += tile_bytes / operand.sector_use
-            passes += (
-                tile_bytes / (self.threads / 32) * (1 / 128 + 1 / min(line_bytes, 128, 32 * vector * product.itemsize))
-            )
-
-        multiplies = sums * depth
-        return Work(
-            blocks=self.blocks * self.split_k,
-            threads=self.threads,
-            registers=min(self.registers(), register_cap(self.threads)),
-            shared_bytes=self.shared_bytes,
-            memory_bytes=self._operand_traffic(target),
-            cache_bytes=cache_bytes + self.block_m * self.block_n * bytes_per_output,
-            fmas=0 if product.core.on_tensor_cores else multiplies,
-            tensor_fmas=multiplies if product.core.on_tensor_cores else 0,
-            instructions=60 + reads + loading + 10 * tiles + sums * (2 + 6 / self.write_vec),
-            load_store_cycles=passes + sums,
-            trips=tiles,
-            prefetch=self.stages - 1,
-            barriers=tiles * (2 if self.stages == 1 else 1),
-        )
-
-    def _operand_traffic(self, target: Target) -> float:
-        """DRAM bytes: each operand once if L2 holds B, or else the rows and columns of each wave of blocks."""
-        product = self.product
-        a_bytes, b_bytes = product.a.elements * product.itemsize, product.b.elements * product.itemsize
-        if b_bytes <= target.l2_bytes / 2 * product.groups:
-            return a_bytes + b_bytes
-        down, across = ceil_div(product.m, self.block_m), ceil_div(product.n, self.block_n)
-        wave = 2 * target.sms
-        wave_rows = min(down, max(self.config["swizzle"], wave / across))
-        return float(a_bytes * math.ceil(across / min(across, wave / wave_rows)) + b_bytes * down / wave_rows)
-
-
-def flat_work(items: int, accesses: int, bytes_each: int, memory_bytes: float, instructions: int) -> Work:
-    """A launch with one short thread for each item."""
-    return Work(
-        blocks=ceil_div(items, FLAT_THREADS),
-        threads=FLAT_THREADS,
-        registers=24 + accesses // 2,
-        memory_bytes=memory_bytes,
-        cache_bytes=FLAT_THREADS * accesses * bytes_each,
-        instructions=instructions,
-        load_store_cycles=accesses * bytes_each / 4,
-        trips=2,
-    )
-
-
-def spilled_to_memory(scratch_bytes: float, target: Target) -> float:
-    """The part of a scratch buffer that does not wait in L2 for the next launch."""
-    return max(0.0, scratch_bytes - target.l2_bytes / 2)
-
-
-def _threads(block_m: int, block_n: int, warp_m: int, warp_n: int) -> int:
-    return block_m // warp_m * (block_n // warp_n) * 32
+    return [light_staging, depth_suits_size, wide_accesses, split_fills_gpu, stages_suit_depth, ahead_suits_grid]
 
 
 def _widest_vector(product: Product) -> int:
-    return max(widest(operand.run, 16 // product.itemsize) for operand in (product.a, product.b))
-
-
-def _vectors(product: Product, vector: int, stages: int) -> list[int]:
-    """The widths that A and B really get. cp.async cannot transpose, so it moves such floats one by one."""
-    single = product.core.transposes and stages > 2
-    return [1 if single and operand.k_major else widest(operand.run, vector) for operand in (product.a, product.b)]
-
-
-def _stage_bytes(product: Product, block_m: int, block_n: int, block_k: int, vector: int, stages: int) -> int:
-    """The two SharedTile::SIZEs; a static_assert checks that this covers them."""
-    elements = 0
-    for operand, rows, width in zip(
-        (product.a, product.b), (block_m, block_n), _vectors(product, vector, stages), strict=True
-    ):
-        elements += rows * block_k + product.core.padding(operand.k_major, rows, block_k, width)
-    return elements * product.itemsize
+    most = 16 // product.core.stored_bytes(product.dtype)
+    return max(widest(operand.run, most) for operand in (product.a, product.b))

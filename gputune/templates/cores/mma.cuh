@@ -1,46 +1,62 @@
 // A warp's share of the product on tensor cores, through ldmatrix and mma.sync (sm_80 and later).
+// The elements are float16, bfloat16, or float32 that is rounded to TF32.
 #include "cores/hardware_mma.cuh"
 #include "cores/tensor_tile.cuh"
 
 template <class TileA, class TileB>
 struct Core {
-    static constexpr int STEP_K = 16;
-    static constexpr bool PRELOADS = true;
-    static constexpr int TILES_M = WARP_M / 16, TILES_N = WARP_N / 16;
+    static constexpr bool TF32 = sizeof(scalar_t) == 4, PRELOADS = true;
+    static constexpr int STEP_K = 32 / sizeof(scalar_t), TILES_M = WARP_M / 16, TILES_N = WARP_N / 16;
+    static constexpr int SUMS = 8 * TILES_M * TILES_N, RUN = 4, STAGING_BYTES = 0;
 
-    // The four 8 x 8 quarters of a 16 x 16 tile, as (row, k): (0, 0), (8, 0), (0, 8), (8, 8).
+    // The four quarters of 16 rows by a step: the first rows, the last rows, and both again half a step on.
     struct Fragment { unsigned a[TILES_M][4], b[TILES_N][4]; };
 
-    int warp_m, warp_n, lane_idx;
+    Warp warp;
     float sums[TILES_M][2 * TILES_N][4] = {};
 
-    DEVICE Core(int warp_m, int warp_n, unsigned lane_idx) : warp_m(warp_m), warp_n(warp_n), lane_idx(lane_idx) {}
+    DEVICE Core(Warp warp) : warp(warp) {}
 
     template <class Tile>
-    DEVICE void read_tile(unsigned (&quarters)[4], const f16* smem, int row, int k) const {
-        const int corner = Tile::offset(row + lane_idx / 8 % 2 * 8, k + lane_idx / 16 * 8);
-        load_matrices<!Tile::K_MAJOR>(quarters, smem + corner + lane_idx % 8 * Tile::STRIDE);
+    DEVICE void read_tile(unsigned (&quarters)[4], const scalar_t* smem, int first_row, int row, int k) const {
+        smem += Tile::offset(row, k);
+        if constexpr (TF32 && !Tile::K_MAJOR) {  // ldmatrix transposes only 16-bit elements
+            smem += Tile::offset(first_row + warp.lane / 4, warp.k + warp.lane % 4);
+            UNROLL for (int i = 0; i < 4; ++i) quarters[i] = load<unsigned>(smem + Tile::offset(i % 2 * 8, i / 2 * 4));
+        } else {
+            const int line = warp.lane % 8, own_row = first_row + warp.lane / 8 % 2 * 8 + (Tile::K_MAJOR ? line : 0);
+            const int own_k = warp.k + warp.lane / 16 * (STEP_K / 2) + (Tile::K_MAJOR ? 0 : line);
+            load_matrices<!Tile::K_MAJOR>(quarters, smem + Tile::offset(own_row, own_k));
+        }
+        if constexpr (TF32) UNROLL for (int i = 0; i < 4; ++i) quarters[i] = round_to_tf32(quarters[i]);
     }
 
-    DEVICE void read(Fragment& f, const f16* smem_a, const f16* smem_b, int k) const {
-        UNROLL for (int i = 0; i < TILES_M; ++i) read_tile<TileA>(f.a[i], smem_a, warp_m + 16 * i, k);
-        UNROLL for (int j = 0; j < TILES_N; ++j) read_tile<TileB>(f.b[j], smem_b, warp_n + 16 * j, k);
+    DEVICE void read(Fragment& f, const scalar_t* smem_a, const scalar_t* smem_b, int k) const {
+        UNROLL for (int i = 0; i < TILES_M; ++i) read_tile<TileA>(f.a[i], smem_a, warp.m, 16 * i, k);
+        UNROLL for (int j = 0; j < TILES_N; ++j) read_tile<TileB>(f.b[j], smem_b, warp.n, 16 * j, k);
     }
 
     DEVICE void multiply(const Fragment& f) {
         UNROLL for (int i = 0; i < TILES_M; ++i)
             UNROLL for (int j = 0; j < 2 * TILES_N; ++j)
-                mma_16x8x16(sums[i][j], f.a[i], f.b[j / 2][j % 2], f.b[j / 2][j % 2 + 2]);
+                MMA_INSTRUCTION(sums[i][j], f.a[i], f.b[j / 2][j % 2], f.b[j / 2][j % 2 + 2]);
     }
 
-    static constexpr int RUN = 2;
+    DEVICE float& sum(int index) { return sums[index / 8 / TILES_N][index / 4 % (2 * TILES_N)][index % 4]; }
 
+    DEVICE Spot spot(int r) const {
+        return {warp.m + r / TILES_N * 8 + int(warp.lane / 4),
+                warp.n + r % TILES_N * 16 + int(warp.lane % 2 * 8 + warp.lane % 4 / 2 * 4)};
+    }
+
+    // A lane holds pairs. After a trade with its neighbour it has runs of four, and four lanes fill a sector.
     template <class Emit>
-    DEVICE void drain(Emit emit) const {
-        UNROLL for (int i = 0; i < TILES_M; ++i)
-            UNROLL for (int half = 0; half < 2; ++half)
-                UNROLL for (int j = 0; j < 2 * TILES_N; ++j)
-                    emit(warp_m + 16 * i + 8 * half + lane_idx / 4, warp_n + 8 * j + lane_idx % 4 * RUN,
-                         &sums[i][j][RUN * half]);
+    DEVICE void drain(Emit emit) {
+        UNROLL for (int r = 0; r < SUMS / RUN; ++r) {
+            const int i = r / TILES_N / 2, pair = r / TILES_N % 2 * 2, j = r % TILES_N * 2;
+            float run[RUN];
+            trade_pairs(run, sums[i][j] + pair, sums[i][j + 1] + pair, warp.lane % 2, 1);
+            emit(r, run);
+        }
     }
 };

@@ -1,36 +1,98 @@
-"""The cores that multiply 16 × 16 tiles on tensor cores."""
+"""The cores that multiply tiles of 16 × 16 on tensor cores."""
 
-from dataclasses import dataclass
+from abc import abstractmethod
 
-from gputune.core.dtype import FLOAT16
+from gputune.core.dtype import BFLOAT16, FLOAT16, TF32, DType
 from gputune.core.space import Config
+from gputune.core.target import Target
 from gputune.templates.cores.core import Core
+from gputune.templates.cores.product import Product
 
 
-@dataclass(frozen=True)
 class TensorCore(Core):
-    reads_per_fragment: int = 1
-
     on_tensor_cores = True
     transposes = False
-    warp_sizes = (16, 32, 64)
-    depths = (16, 32, 64)
+    block_sizes = (16, 32, 48, 64, 112, 128, 256)
+    warp_sizes = (16, 32, 48, 64, 112)
+
+    def depths(self, dtype: DType) -> tuple[int, ...]:
+        return tuple(size // dtype.itemsize for size in (32, 64, 128, 256))
 
     def default_tiles(self, size: int) -> Config:
         size = min(size, 64)
         return {"block_m": size, "block_n": size, "warp_m": size // 2, "warp_n": size // 2, "block_k": 32}
 
-    def padding(self, k_major: bool, rows: int, block_k: int, vector: int) -> int:
-        return 8 * (rows if k_major else block_k)
-
     def fragment_registers(self, config: Config) -> int:
         return int(config["warp_m"] + config["warp_n"]) // 2
 
-    def fragment_reads(self, config: Config, depth: int) -> tuple[float, float]:
-        passes = depth * (config["warp_m"] + config["warp_n"]) / 64
-        return passes / 4 * self.reads_per_fragment, passes
+
+class PaddedCore(TensorCore):
+    """With the tiles of tensor_tile.cuh."""
+
+    @abstractmethod
+    def row_read_bytes(self, dtype: DType, target: Target) -> int:
+        """What one wavefront takes from each line of a tile that is not K-major."""
+
+    def macros(self, dtype: DType, target: Target) -> dict[str, str | bool]:
+        return {"row_read_bytes": str(self.row_read_bytes(dtype, target))}
+
+    def tile_bytes(self, product: Product, k_major: bool, rows: int, block_k: int, vector: int) -> int:
+        lines, length = (rows, block_k) if k_major else (block_k, rows)
+        unit = 16 if k_major else self.row_read_bytes(product.dtype, product.target)
+        return lines * (length * product.itemsize // unit | 1) * unit
 
 
-WMMA = TensorCore("wmma", (FLOAT16,), write_run=4, staging_bytes=1024, reads_per_fragment=2)
-# mma.sync depends on fragment layouts, which WMMA does not.
-MMA = TensorCore("mma", (FLOAT16,), write_run=2, first_capability=80, can_be_default=False)
+class Wmma(PaddedCore):
+    staging_bytes = 1024
+
+    def row_read_bytes(self, dtype: DType, target: Target) -> int:
+        return 32 if target.capability < 75 else 16
+
+    def fragment_reads(self, product: Product, config: Config) -> tuple[float, float]:
+        a, b = config["warp_m"] / 16, config["warp_n"] / 16
+        if product.target.capability >= 75:  # one ldmatrix for each fragment
+            return (a + b) / 16, 4 * (a + b) / 16
+        # On sm_70 each lane holds twice its share. A K-major A that cannot become the B has two-way conflicts too.
+        loads = a * (2 if product.a.k_major else 4) + b * (2 if product.b.k_major else 4)
+        return loads / 16, (a * (16 if product.a.k_major and product.b.k_major else 8) + b * 8) / 16
+
+    def drain_wavefronts(self, product: Product) -> float:
+        return 3
+
+
+class Mma(PaddedCore):
+    def row_read_bytes(self, dtype: DType, target: Target) -> int:
+        return 8 * dtype.itemsize
+
+    def macros(self, dtype: DType, target: Target) -> dict[str, str | bool]:
+        instructions = {FLOAT16: "mma_16x8x16", BFLOAT16: "mma_16x8x16_bf16", TF32: "mma_16x8x8_tf32"}
+        return super().macros(dtype, target) | {"mma_instruction": instructions[dtype]}
+
+    def fragment_reads(self, product: Product, config: Config) -> tuple[float, float]:
+        step, sides = 32 / product.itemsize, ((product.a, config["warp_m"] / 16), (product.b, config["warp_n"] / 16))
+        # TF32 is rounded register by register, and loaded so too unless it is K-major.
+        each = [1 if product.dtype is not TF32 else 9 if side.k_major else 12 for side, _ in sides]
+        return sum(n * count for n, (_, count) in zip(each, sides, strict=True)) / step, sum(
+            4 * count for _, count in sides
+        ) / step
+
+    def drain_wavefronts(self, product: Product) -> float:
+        return 0.5
+
+
+class Volta(TensorCore):
+    def tile_bytes(self, product: Product, k_major: bool, rows: int, block_k: int, vector: int) -> int:
+        return 2 * rows * block_k
+
+    def fragment_reads(self, product: Product, config: Config) -> tuple[float, float]:
+        a, b = config["warp_m"] / 16, config["warp_n"] / 16
+        return (a * (1 if product.a.k_major else 2) + b * (1 if product.b.k_major else 2)) / 8, 4 * (a + b) / 8
+
+    def drain_wavefronts(self, product: Product) -> float:
+        return 0 if product.b.k_major else 0.5
+
+
+WMMA = Wmma("wmma", "cores/wmma.cuh", (FLOAT16,))
+# These depend on fragment layouts, which WMMA does not. Later GPUs only imitate Volta's instruction, and slowly.
+VOLTA = Volta("volta", "cores/volta.cuh", (FLOAT16,), range(70, 75), can_be_default=False)
+MMA = Mma("mma", "cores/mma.cuh", (FLOAT16, BFLOAT16, TF32), range(80, 1000), can_be_default=False)

@@ -1,5 +1,7 @@
-// The shared-memory tile of the tensor cores: lines as they lie in global memory, padded by 16 bytes.
-#include "cores/common.cuh"
+// The shared-memory tile of WMMA and mma.sync: lines as they lie in global memory, padded.
+#include "cores/warp.cuh"
+
+using stored_t = scalar_t;
 
 template <class Operand, int ROWS_>
 struct SharedTile {
@@ -7,17 +9,20 @@ struct SharedTile {
     static constexpr bool K_MAJOR = Operand::K_MAJOR;
     static constexpr bool TRANSPOSES = false;
     static constexpr int MAX_LINE_THREADS = THREADS;
-    static constexpr int LINE = K_MAJOR ? BLOCK_K : ROWS;
-    static constexpr int STRIDE = LINE + 8;
+    static constexpr int LINE_BYTES = (K_MAJOR ? BLOCK_K : ROWS) * sizeof(scalar_t);
+    // Lines lie an odd number of these apart, as a read takes that much from each of several.
+    static constexpr int READ_BYTES = K_MAJOR ? 16 : ROW_READ_BYTES;
+    static constexpr int STRIDE = (LINE_BYTES / READ_BYTES | 1) * READ_BYTES / sizeof(scalar_t);
     static constexpr int SIZE = (K_MAJOR ? ROWS : BLOCK_K) * STRIDE;
-    static_assert(ROWS % 16 == 0 && BLOCK_K % 16 == 0, "tensor cores work on 16 x 16 tiles");
 
-    static DEVICE int line_offset(int line, int at) { return line * STRIDE + at; }
-    static DEVICE int offset(int row, int k) { return K_MAJOR ? line_offset(row, k) : line_offset(k, row); }
+    static DEVICE int offset(int row, int k) { return K_MAJOR ? row * STRIDE + k : k * STRIDE + row; }
+    static DEVICE int store_offset(int line, int at, int lines_on, int further) {
+        return line * STRIDE + at + (lines_on * STRIDE + further);
+    }
 
-    // Short lines are stored several at a time. Reorder each eight, so that those fall in different banks.
+    // Short lines are stored several at a time. Reorder them, so that those fall in different banks.
     static DEVICE int spread(unsigned line) {
-        constexpr unsigned TOGETHER = LINE < 64 ? 64 / LINE : 1;
-        return line / 8 * 8 + line % TOGETHER * (8 / TOGETHER) + line % 8 / TOGETHER;
+        constexpr unsigned PERIOD = 128 / READ_BYTES, TOGETHER = LINE_BYTES < 128 ? 128 / LINE_BYTES : 1;
+        return line / PERIOD * PERIOD + line % TOGETHER * (PERIOD / TOGETHER) + line % PERIOD / TOGETHER;
     }
 };

@@ -5,7 +5,7 @@
 //   VEC                      how many such neighbours one access moves
 //   row(group, i)            what can be worked out about a row before the main loop
 //   locate(row, tile, k)     the Element at depth tile * BLOCK_K + k
-#include "cores/common.cuh"
+#include CORE_HEADER
 
 struct Element {
     index_t offset;
@@ -26,7 +26,8 @@ struct Matrix {
 };
 
 // A line is a run of neighbours in global memory: a row if K_MAJOR, or else one k of every row.
-template <class Operand, class Tile>
+// A block uses the first USED of the tile's rows, which are a power of two.
+template <class Operand, class Tile, int USED>
 struct TileLoader {
     static constexpr bool K_MAJOR = Operand::K_MAJOR;
     static constexpr int VEC = Operand::VEC;
@@ -42,7 +43,7 @@ struct TileLoader {
 
     const scalar_t* data;
     typename Operand::Row rows[K_MAJOR ? ACROSS : ALONG];
-    Vector staged[ACROSS][ALONG];
+    Vector staged[REGISTER_TILES][ACROSS][ALONG];
 
     static DEVICE bool has_work() { return PASS_LINES <= LINES || threadIdx.x < LINES * LINE_THREADS; }
     static DEVICE int line(int across) {
@@ -51,16 +52,16 @@ struct TileLoader {
     static DEVICE int position(int along) { return int(threadIdx.x % LINE_THREADS) * VEC + along * LINE_THREADS * VEC; }
 
     // The thread's own part is kept apart from the constant one, which then costs no instruction.
-    static DEVICE scalar_t* destination(scalar_t* smem, int across, int along) {
-        scalar_t* own = smem + Tile::line_offset(line(0), position(0));
-        return own + Tile::line_offset(Tile::spread(across * PASS_LINES), along * LINE_THREADS * VEC);
+    static DEVICE stored_t* destination(stored_t* smem, int across, int along) {
+        return smem + Tile::store_offset(line(0), position(0), Tile::spread(across * PASS_LINES), along * LINE_THREADS * VEC);
     }
 
     DEVICE TileLoader(const scalar_t* data, index_t group, index_t first_row) : data(data) {
         UNROLL for (int i = 0; i < (K_MAJOR ? ACROSS : ALONG); ++i) {
-            index_t row = first_row + (K_MAJOR ? line(i) % LINES : position(i));
+            const int own = K_MAJOR ? line(i) % LINES : position(i);
+            index_t row = first_row + (USED < Tile::ROWS ? smaller(own, USED - (K_MAJOR ? 1 : VEC)) : own);
             // Rows past the edge repeat the last one. Their sums are never written, so the loop needs no test.
-            if (Operand::ROWS % Tile::ROWS) row = smaller(row, Operand::ROWS - (K_MAJOR ? 1 : VEC));
+            if (Operand::ROWS % USED) row = smaller(row, Operand::ROWS - (K_MAJOR ? 1 : VEC));
             rows[i] = Operand::row(group, row);
         }
     }
@@ -72,30 +73,35 @@ struct TileLoader {
     }
 
     // Global memory to registers.
-    DEVICE void fetch(index_t tile) {
+    DEVICE void fetch(index_t tile, int set) {
         UNROLL for (int i = 0; i < ACROSS; ++i)
             UNROLL for (int j = 0; j < ALONG; ++j) {
                 const Element element = locate(tile, i, j);
-                staged[i][j] = load<Vector>(data + element.offset, element.exists);
+                staged[set][i][j] = load<Vector>(data + element.offset, element.exists);
             }
     }
 
     // Registers to shared memory.
-    DEVICE void deposit(scalar_t* smem) const {
+    DEVICE void deposit(stored_t* smem, int set) const {
         UNROLL for (int i = 0; i < ACROSS; ++i)
             UNROLL for (int j = 0; j < ALONG; ++j) {
-                scalar_t* to = destination(smem, i, j);
+                stored_t* to = destination(smem, i, j);
                 if constexpr (Tile::TRANSPOSES) {
-                    UNROLL for (int v = 0; v < VEC; ++v) store(to + v * Tile::ROWS, staged[i][j].get(v), has_work());
+                    UNROLL for (int v = 0; v < VEC; ++v) store(to + v * Tile::ROWS, staged[set][i][j].get(v), has_work());
+                } else if constexpr (sizeof(stored_t) > sizeof(scalar_t)) {
+                    Vec<stored_t, VEC> wide;
+                    UNROLL for (int v = 0; v < VEC; ++v) wide.set(v, staged[set][i][j].get(v));
+                    store(to, wide, has_work());
                 } else {
-                    store(to, staged[i][j], has_work());
+                    store(to, staged[set][i][j], has_work());
                 }
             }
     }
 
     // Global straight to shared memory.
-    DEVICE void copy(index_t tile, scalar_t* smem) const {
+    DEVICE void copy(index_t tile, stored_t* smem) const {
         static_assert(!Tile::TRANSPOSES || VEC == 1, "an asynchronous copy cannot transpose a vector");
+        static_assert(sizeof(Vector) == VEC * sizeof(stored_t), "an asynchronous copy cannot widen");
         if (!has_work()) return;
         UNROLL for (int i = 0; i < ACROSS; ++i)
             UNROLL for (int j = 0; j < ALONG; ++j) {

@@ -53,13 +53,13 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE
     UNROLL for (int item = 0; item < ITEMS; ++item) {
         float sums[VEC];
         UNROLL for (int i = 0; i < VEC; ++i) sums[i] = xs[item].get(i) + ws[item].get(i);
-        if (inside(item)) EPILOGUE.write<VEC, false>((first + item * THREADS) * VEC, 0, sums);
+        if (inside(item)) EPILOGUE.write((first + item * THREADS) * VEC, sums, Addends<VEC, false>{});
     }
 
     // The last few elements, which do not fill a vector.
     if (ELEMENTS % VEC && first < ELEMENTS % VEC) {
         const index_t index = VECTORS * VEC + first;
         const float sum = load_float(x + Operand<true>::offset(index)) + load_float(w + Operand<false>::offset(index));
-        EPILOGUE.write<1, false>(index, 0, &sum);
+        EPILOGUE.write(index, &sum, Addends<1, false>{});
     }
 }

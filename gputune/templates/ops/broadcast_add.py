@@ -28,6 +28,7 @@ class BroadcastAdd(Weighted):
     op = "broadcast_add"
     bias = False
     residual = False
+    precision = None
     input: Shape
     weight: Shape
     dtype: str = "float32"

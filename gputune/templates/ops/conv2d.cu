@@ -1,6 +1,5 @@
 // Conv2d as an implicit GEMM: the loader reads each pixel's window straight from the image.
 // N runs along the output's contiguous axis: filters for NHWC, pixels for NCHW.
-#include "cores/epilogue.cuh"
 #include "windows.cuh"
 #include "cores/main_loop.cuh"
 
@@ -46,12 +45,17 @@ using OperandA = Weights<A_VEC>;
 using OperandB = Windows<B_VEC>;
 #endif
 
-DEVICE void finish(const Epilogue& epilogue, index_t group, index_t m, index_t n, const float* sums) {
-    const index_t filter = group * GROUP_FILTERS + (CHANNELS_LAST ? n : m);
-    index_t image = CHANNELS_LAST ? 0 : n;
-    const index_t pixel = CHANNELS_LAST ? m : pop_digit<OUT_H * OUT_W>(image);
-    epilogue.write<WRITE_VEC, CHANNELS_LAST>(output_offset(image, filter, pixel), filter, sums);
-}
+struct Output {
+    static constexpr index_t CHANNELS = FILTERS;
+    static constexpr bool ALONG_CHANNELS = CHANNELS_LAST;
+
+    static DEVICE Place place(index_t group, index_t m, index_t n) {
+        const index_t filter = group * GROUP_FILTERS + (CHANNELS_LAST ? n : m);
+        index_t image = CHANNELS_LAST ? 0 : n;
+        const index_t pixel = CHANNELS_LAST ? m : pop_digit<OUT_H * OUT_W>(image);
+        return {output_offset(image, filter, pixel), filter};
+    }
+};
 
 #include "cores/gemm_entries.cuh"
 

@@ -16,10 +16,14 @@ from gputune.core.target import Target
 from gputune.core.workload import Array, VendorCall
 from gputune.templates.cores import CORES
 from gputune.templates.cores.gemm import Gemm
-from gputune.templates.cores.main_loop import Operand, Product, Tiling
+from gputune.templates.cores.product import Operand, Product
+from gputune.templates.cores.tensor import MMA, VOLTA
+from gputune.templates.cores.tiling import Tiling
 from gputune.templates.ops.conv2d_depthwise import Depthwise
 from gputune.templates.ops.conv2d_first_layer import FirstLayer
+from gputune.templates.ops.conv2d_stem import Stem
 from gputune.templates.ops.conv2d_winograd import Winograd
+from gputune.templates.ops.conv2d_winograd_fused import FusedWinograd
 from gputune.templates.shrink import smaller_size
 from gputune.templates.source import flat_launch
 from gputune.templates.variant import Variant
@@ -47,6 +51,7 @@ class Conv2d(Windowed, Weighted):
     bias: bool
     residual: bool
     activation: str | None
+    precision: str | None = None
 
     def __init__(
         self,
@@ -61,10 +66,12 @@ class Conv2d(Windowed, Weighted):
         bias: bool = False,
         residual: bool = False,
         activation: str | None = None,
+        precision: str | None = None,
     ) -> None:
         self._set_geometry(stride, padding, dilation, layout)
         self._set(groups=whole_number("groups", groups, 1))
         self._set(input=input, weight=weight, dtype=dtype, bias=bias, residual=residual, activation=activation)
+        self._set(precision=precision)
         self.__post_init__()
 
     def _check(self) -> None:
@@ -99,8 +106,9 @@ class Conv2d(Windowed, Weighted):
 
     def variants(self, target: Target) -> Sequence[Variant]:
         gemms = [gemm(self, target, core) for gemm in (ImplicitGemm, RepackedGemm) for core in CORES]
-        winograds = [Winograd(self, target, tile) for tile in (2, 4)]
-        return [Depthwise(self, target), *gemms, FirstLayer(self, target), *winograds]
+        winograds = [kind(self, target, tile) for kind in (Winograd, FusedWinograd) for tile in (2, 4)]
+        stems = [Stem(self, target, core) for core in (VOLTA, MMA)]
+        return [Depthwise(self, target), *gemms, FirstLayer(self, target), *stems, *winograds]
 
     def operate(self, x: Array, w: Array) -> Array:
         x, w = x.transpose(self.pytorch_axes("x")), w.transpose(self.pytorch_axes("w"))
@@ -161,23 +169,11 @@ class ImplicitGemm(Gemm):
         index_cost = 0 if pointwise else 2 if one_tap or (hwio and conv.group_channels % 8 == 0) else 14
         if conv.channels_last:
             windows = Operand(True, conv.group_channels, conv.touched_inputs(), index_cost)
-            return Product(
-                self.core,
-                self.workload.element,
-                conv.groups,
-                conv.pixels,
-                filters,
-                conv.depth,
-                windows,
-                weights,
-                filters,
-            )
+            return self.product_of(conv.groups, conv.pixels, filters, conv.depth, windows, weights, filters)
         windows = Operand(
             False, image if pointwise else 1, conv.touched_inputs(), index_cost, 1 / min(conv.stride[1], 8)
         )
-        return Product(
-            self.core, self.workload.element, conv.groups, filters, conv.pixels, conv.depth, weights, windows, image
-        )
+        return self.product_of(conv.groups, filters, conv.pixels, conv.depth, weights, windows, image, conv.groups == 1)
 
     def render(self, config: Config) -> Kernel:
         conv, loop = self.workload, Tiling(self.product, config)
@@ -186,7 +182,7 @@ class ImplicitGemm(Gemm):
         if self.repacks:
             launches.insert(0, flat_launch(f"{conv.name}_repack", math.prod(conv.weight), ("w", "packed"), once=True))
             buffers.append(Buffer("packed", conv.dtype, (conv.depth, conv.filters), "packed"))
-        switches = {"splits_k": loop.split_k > 1, "repack": self.repacks}
+        switches = loop.macros() | {"repack": self.repacks}
         return build_window_kernel(
             conv, "ops/conv2d.cu", launches, loop.constants(), loop.sizes(), switches, buffers, self.core.header
         )

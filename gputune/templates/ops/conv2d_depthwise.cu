@@ -15,7 +15,7 @@ DEVICE constexpr int tap_at(int at, int out, int stride, int dilation, int taps)
     return distance >= 0 && distance % dilation == 0 && distance / dilation < taps ? distance / dilation : -1;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE_PARAMS) {
     using Vector = Vec<scalar_t, VEC>;
     // Neighbouring threads take neighbours in memory.
@@ -27,6 +27,12 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE
 
     Vector weights[TAPS];
     UNROLL for (int tap = 0; tap < TAPS; ++tap) weights[tap] = load<Vector>(w + weight_offset(filter, 0, tap));
+
+    const auto offset_of = [&](int i, int j) { return output_offset(image, filter, (out_h + i) * OUT_W + out_w + j); };
+    const auto exists = [&](int i, int j) { return out_h + i < OUT_H && out_w + j < OUT_W; };
+    Addends<VEC, true> addends[TILE_H][TILE_W];
+    UNROLL for (int i = 0; i < TILE_H; ++i)
+        UNROLL for (int j = 0; j < TILE_W; ++j) addends[i][j] = EPILOGUE.read<VEC, true>(offset_of(i, j), filter, exists(i, j));
 
     const index_t top = out_h * STRIDE_H - PAD_TOP, left = out_w * STRIDE_W - PAD_LEFT;
     const index_t corner = input_offset(image, uindex_t(filter) / GROUP_FILTERS, top, left);
@@ -48,8 +54,5 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE
     }
 
     UNROLL for (int i = 0; i < TILE_H; ++i)
-        UNROLL for (int j = 0; j < TILE_W; ++j)
-            if (out_h + i < OUT_H && out_w + j < OUT_W)
-                EPILOGUE.write<VEC, true>(output_offset(image, filter, (out_h + i) * OUT_W + out_w + j), filter,
-                                          sums[i][j]);
+        UNROLL for (int j = 0; j < TILE_W; ++j) EPILOGUE.write(offset_of(i, j), sums[i][j], addends[i][j], exists(i, j));
 }

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from gputune.core.analytic import Work
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.space import Config
-from gputune.templates.variant import Rule, Variant, ceil_div, widest
+from gputune.templates.variant import Rule, Variant, ceil_div, min_blocks, widest
 from gputune.templates.windows import build_window_kernel
 
 if TYPE_CHECKING:
@@ -65,7 +65,11 @@ class Depthwise(Variant):
     def render(self, config: Config) -> Kernel:
         conv = self.workload
         launch = Launch(conv.name, (self._blocks(config),), (config["threads"],), tuple(conv.shapes))
-        return build_window_kernel(conv, "ops/conv2d_depthwise.cu", [launch], config)
+        # With room for the whole patch, all its loads are in flight together.
+        vec, tile = config["vec"], (config["tile_h"], config["tile_w"])
+        registers = min(255, self._registers(vec, *tile) + self._patch(*tile) * ceil_div(vec * conv.itemsize, 4))
+        resident = min_blocks(self.target, self._blocks(config), config["threads"], registers)
+        return build_window_kernel(conv, "ops/conv2d_depthwise.cu", [launch], config | {"min_blocks": resident})
 
     def work(self, config: Config) -> list[Work]:
         conv, vec, tile_h, tile_w = self.workload, config["vec"], config["tile_h"], config["tile_w"]
@@ -84,7 +88,7 @@ class Depthwise(Variant):
             fmas=taps * pixels * vec,
             instructions=50 + (loads + taps) * (3 + vec * conv.element.is_narrow) + stores * (4 + 3 * vec),
             load_store_cycles=(loads + stores) * max(1, access_bytes * spread / 4) + taps * max(1, access_bytes / 4),
-            trips=2,
+            trips=1,
         )
         return [work]
 

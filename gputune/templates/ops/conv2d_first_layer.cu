@@ -46,10 +46,13 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE
     UNROLL for (int p = 0; p < THREAD_PIXELS; ++p) {
         index_t image = first_pixel + p * THREADS;
         const index_t pixel = pop_digit<OUT_H * OUT_W>(image);
-        UNROLL for (int f = 0; f < THREAD_FILTERS; f += WRITE_VEC) {
-            const index_t filter = first_filter + f;
-            if (image < BATCH && filter < FILTERS)
-                EPILOGUE.write<WRITE_VEC, true>(output_offset(image, filter, pixel), filter, &sums[p][f]);
-        }
+        const auto offset_of = [&](int f) { return output_offset(image, first_filter + f, pixel); };
+        const auto exists = [&](int f) { return image < BATCH && first_filter + f < FILTERS; };
+        Addends<WRITE_VEC, true> addends[THREAD_FILTERS / WRITE_VEC];
+        UNROLL for (int f = 0; f < THREAD_FILTERS; f += WRITE_VEC)
+            addends[f / WRITE_VEC] =
+                EPILOGUE.read<WRITE_VEC, true>(offset_of(f), smaller(first_filter + f, FILTERS - WRITE_VEC), exists(f));
+        UNROLL for (int f = 0; f < THREAD_FILTERS; f += WRITE_VEC)
+            EPILOGUE.write(offset_of(f), &sums[p][f], addends[f / WRITE_VEC], exists(f));
     }
 }

@@ -17,7 +17,8 @@ from gputune.core.target import Target
 from gputune.core.workload import Array, VendorCall
 from gputune.templates.cores import CORES
 from gputune.templates.cores.gemm import Gemm
-from gputune.templates.cores.main_loop import Operand, Product, Tiling
+from gputune.templates.cores.product import Operand, Product
+from gputune.templates.cores.tiling import Tiling
 from gputune.templates.ops.dense_gemv import Gemv
 from gputune.templates.shrink import smaller_size
 from gputune.templates.source import build_kernel
@@ -37,6 +38,7 @@ class Dense(Weighted):
     bias: bool = False
     residual: bool = False
     activation: str | None = None
+    precision: str | None = None
 
     def _check(self) -> None:
         if not self.input or len(self.weight) != 2 or self.input[-1] != self.weight[1]:
@@ -89,9 +91,7 @@ class DenseGemm(Gemm):
     @cached_property
     def product(self) -> Product:
         m, n, k = self.workload.rows, self.workload.features, self.workload.depth
-        return Product(
-            self.core, self.workload.element, 1, m, n, k, Operand(True, k, m * k), Operand(True, k, n * k), write_run=n
-        )
+        return self.product_of(1, m, n, k, Operand(True, k, m * k), Operand(True, k, n * k), run=n)
 
     def render(self, config: Config) -> Kernel:
         loop = Tiling(self.product, config)
@@ -102,7 +102,7 @@ class DenseGemm(Gemm):
             launches,
             sizes=loop.sizes(),
             knobs=loop.constants(),
-            switches={"splits_k": loop.split_k > 1},
+            switches=loop.macros(),
             extra_buffers=scratch,
             core_header=self.core.header,
         )

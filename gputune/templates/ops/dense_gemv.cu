@@ -7,11 +7,21 @@ constexpr int SUMS = M * FEATURES;
 static_assert(K % VEC == 0, "a vector must not straddle two rows");
 static_assert(THREADS % TEAM == 0, "teams must fill the block");
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE_PARAMS) {
     using Vector = Vec<scalar_t, VEC>;
     const int member = threadIdx.x % TEAM, team = threadIdx.x / TEAM;
     const index_t first_n = (index_t(blockIdx.x) * (THREADS / TEAM) + team) * FEATURES;
+
+    // The sums that this member will finish.
+    constexpr int OWN = ceil_div(SUMS, TEAM);
+    const auto sum_of = [&](int own) { return own * TEAM + member; };
+    const auto n_of = [&](int own) { return first_n + sum_of(own) % FEATURES; };
+    const auto offset_of = [&](int own) { return sum_of(own) / FEATURES * N + n_of(own); };
+    const auto exists = [&](int own) { return sum_of(own) < SUMS && n_of(own) < N; };
+    Addends<1, true> addends[OWN];
+    UNROLL for (int own = 0; own < OWN; ++own)
+        addends[own] = EPILOGUE.read<1, true>(offset_of(own), smaller(n_of(own), N - 1), exists(own));
 
     float sums[SUMS] = {};
     constexpr index_t ROUND = TEAM * VEC * DEPTH;
@@ -40,10 +50,10 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE
     }
     __syncthreads();
 
-    for (int i = member; i < SUMS; i += TEAM) {
+    UNROLL for (int own = 0; own < OWN; ++own) {
         float total = 0.0f;
-        UNROLL for (int warp = 0; warp < TEAM_WARPS; ++warp) total += load<float>(smem + warp * SUMS + i);
-        const index_t n = first_n + i % FEATURES;
-        if (n < N) EPILOGUE.write<1, true>(i / FEATURES * N + n, n, &total);
+        UNROLL for (int warp = 0; warp < TEAM_WARPS; ++warp)
+            total += load<float>(smem + warp * SUMS + sum_of(own), exists(own));
+        EPILOGUE.write(offset_of(own), &total, addends[own], exists(own));
     }
 }

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gputune.core.analytic import Work
+from gputune.core.dtype import FLOAT16
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.space import Config
 from gputune.templates.source import build_kernel
-from gputune.templates.variant import Rule, Variant, ceil_div, widest
+from gputune.templates.variant import Rule, Variant, ceil_div, min_blocks, widest
 
 if TYPE_CHECKING:
     from gputune.templates.ops.dense import Dense
@@ -44,7 +45,7 @@ class Gemv(Variant):
         ]
 
     def default(self) -> Config | None:
-        if self.workload.rows > 4 or self.workload.element.on_tensor_cores:
+        if self.workload.rows > 4 or self.workload.element is FLOAT16:
             return None
         return {"threads": 128, "team": 32, "features": 1, "depth": 4}
 
@@ -59,8 +60,11 @@ class Gemv(Variant):
         launch = Launch(
             dense.name, (self._blocks(config),), (config["threads"],), tuple(dense.shapes), self._shared_bytes(config)
         )
+        resident = min_blocks(self.target, self._blocks(config), config["threads"], self._registers(config))
         sizes = {"m": dense.rows, "n": dense.features, "k": dense.depth}
-        return build_kernel(dense, "ops/dense_gemv.cu", [launch], sizes=sizes, knobs=config | {"vec": self.vec})
+        return build_kernel(
+            dense, "ops/dense_gemv.cu", [launch], sizes=sizes, knobs=config | {"vec": self.vec, "min_blocks": resident}
+        )
 
     def work(self, config: Config) -> list[Work]:
         dense, features, team = self.workload, config["features"], config["team"]
@@ -73,17 +77,22 @@ class Gemv(Variant):
         work = Work(
             blocks=self._blocks(config),
             threads=config["threads"],
-            registers=24 + sums + 4 * config["depth"] * (features + 1),
+            registers=self._registers(config),
             shared_bytes=self._shared_bytes(config),
             memory_bytes=(dense.features + dense.rows) * row_bytes,
             cache_bytes=(config["threads"] // team * features + dense.rows) * row_bytes,
             fmas=rounds * config["depth"] * self.vec * sums,
             instructions=40 + 2 * loads + conversions + 2 * shuffles,
             load_store_cycles=loads * self.vec * dense.itemsize / 4 + shuffles,
-            trips=rounds + 1,
+            trips=rounds,
             barriers=1,
         )
         return [work]
+
+    def _registers(self, config: Config) -> int:
+        """Enough to have a whole round's weights in flight, and its inputs for up to two rows."""
+        features, rows = config["features"], self.workload.rows
+        return int(min(255, 32 + features * rows + 4 * config["depth"] * (features + min(rows, 2))))
 
     def _blocks(self, config: Config) -> int:
         return ceil_div(self.workload.features, config["threads"] // config["team"] * config["features"])

@@ -1,0 +1,156 @@
+"""One config of the main loop: its constants, its launch and its costs."""
+
+import math
+from typing import Any
+
+from gputune.core import analytic
+from gputune.core.analytic import Work, register_cap
+from gputune.core.kernel import Launch
+from gputune.core.space import Config
+from gputune.templates.cores.product import Product, padded
+from gputune.templates.cores.writer import Writing
+from gputune.templates.source import FLAT_THREADS
+from gputune.templates.variant import ceil_div, min_blocks
+
+# Configs leave these knobs out at these values.
+USUAL: Config = {"split_warps": 1, "ahead": 1, "write": "registers"}
+
+
+def slice_threads(block_m: int, block_n: int, warp_m: int, warp_n: int) -> int:
+    return block_m // warp_m * (block_n // warp_n) * 32
+
+
+class Tiling:
+    def __init__(self, product: Product, config: Config) -> None:
+        self.product = product
+        self.config = config = USUAL | config
+        self.block_m, self.block_n, self.block_k = config["block_m"], config["block_n"], config["block_k"]
+        self.stages: int = config["stages"]
+        self.split_k: int = config["split_k"]
+        self.slices: int = config["split_warps"]
+        self.ahead: int = config["ahead"]
+        self.threads = slice_threads(self.block_m, self.block_n, config["warp_m"], config["warp_n"]) * self.slices
+        self.sums: int = config["warp_m"] * config["warp_n"] // 32
+        self.blocks = product.blocks(self.block_m, product.step_n(self.block_n, config["write"]))
+        self.vectors = product.vectors(config["vector"], self.stages)
+        self.writing = Writing(
+            product, config["write"], self.block_m, self.block_n, self.threads, self.sums, product.core.runs(config)
+        )
+        # Before the loop, where there are registers to hold them and every block will need them.
+        self.reads_early = self.split_k == 1 and self.sums <= 32 and self.writing.batches == 1
+        stage_bytes = product.stage_bytes(self.block_m, self.block_n, self.block_k, config["vector"], self.stages)
+        shares = (self.slices - 1) * 4 * self.block_m * self.block_n
+        self.shared_bytes = max(self.stages * stage_bytes, shares, self.writing.shared_bytes)
+        # Global accesses that a thread makes for each tile, of A and of B.
+        self.accesses = [
+            ceil_div(padded(rows) * self.block_k, vector * self.threads)
+            for rows, vector in zip((self.block_m, self.block_n), self.vectors, strict=True)
+        ]
+
+    def sizes(self) -> dict[str, int]:
+        return {"groups": self.product.groups, "m": self.product.m, "n": self.product.n, "k": self.product.k}
+
+    def constants(self) -> dict[str, Any]:
+        knobs = {knob: value for knob, value in self.config.items() if knob not in ("write", "ahead")}
+        # Promise ptxas no more resident blocks than the registers can do without spilling.
+        budget = 128 if self.registers() <= 128 else 256
+        return (
+            knobs
+            | self.writing.constants(self.reads_early)
+            | {
+                "threads": self.threads,
+                "flat_threads": FLAT_THREADS,
+                "min_blocks": min_blocks(
+                    self.product.target, self.blocks * self.split_k, self.threads, budget, self.shared_bytes
+                ),
+                "register_tiles": self.ahead,
+                "shares_at_once": self._shares_at_once(),
+                "a_vec": self.vectors[0],
+                "b_vec": self.vectors[1],
+                "shared_bytes": self.shared_bytes,
+            }
+        )
+
+    def macros(self) -> dict[str, str | bool]:
+        switches = {"splits_k": self.split_k > 1, "gathers": self.config["write"] != "registers"}
+        return self.product.core.macros(self.product.dtype, self.product.target) | switches
+
+    def launch(self, entry: str, args: tuple[str, ...]) -> Launch:
+        return Launch(entry, (self.blocks, self.split_k), (self.threads,), args, self.shared_bytes)
+
+    def registers(self) -> int:
+        """A guess, until the compiler has spoken."""
+        product, loading = self.product, 0
+        for operand, accesses, vector in zip((product.a, product.b), self.accesses, self.vectors, strict=True):
+            staged = ceil_div(vector * product.itemsize, 4) * self.ahead if self.stages <= 2 else 0
+            loading += accesses * (staged + (2 if operand.index_cost else 1)) + (4 if operand.index_cost else 0)
+        early = self.reads_early * (
+            4 + product.output.has_residual * self.writing.pieces * self.writing.piece_registers
+        )
+        return int(self.sums + product.core.fragment_registers(self.config) + loading + early + 20)
+
+    def work(self) -> Work:
+        """Its memory traffic is that of the operands alone."""
+        product, core = self.product, self.product.core
+        tiles = ceil_div(product.k, self.block_k * self.split_k)
+        depth = tiles * self.block_k
+        instructions, passes = (each * depth / self.slices for each in core.fragment_reads(product, self.config))
+
+        cache_bytes = 0.0
+        sides = zip((product.a, product.b), (self.block_m, self.block_n), self.accesses, self.vectors, strict=True)
+        for operand, rows, accesses, vector in sides:
+            turned, size = core.transposes and operand.k_major, vector * product.itemsize
+            stores = 0 if self.stages > 2 else vector if turned else 1
+            widening = vector * (core.stored_bytes(product.dtype) > product.itemsize)
+            instructions += tiles * accesses * (2 + stores + widening + operand.index_cost)
+            # A line of the tile that is shorter than 128 bytes still takes a pass of its own through L1.
+            line_bytes = min((self.block_k if operand.k_major else rows) * product.itemsize, 128, 32 * size)
+            wavefronts = max(1, vector * core.stored_bytes(product.dtype) / 4)
+            passes += tiles * accesses * (wavefronts + 32 * size / line_bytes)
+            cache_bytes += rows * depth * product.itemsize / operand.sector_use
+
+        # Every block hands in its share, and one in split_k finishes the tile.
+        finishing = [each / self.split_k for each in self.writing.costs()]
+        share = self.block_m * self.block_n / self.threads
+        moved = 2 * share * (self.slices - 1 + (self.split_k > 1))
+        multiplies = self.sums * depth / self.slices
+        return Work(
+            blocks=self.blocks * self.split_k,
+            threads=self.threads,
+            registers=min(self.registers(), register_cap(self.threads)),
+            shared_bytes=self.shared_bytes,
+            memory_bytes=self._operand_traffic(),
+            cache_bytes=cache_bytes + finishing[2] + 8 * self.block_m * self.block_n * (self.split_k > 1),
+            fmas=0 if core.on_tensor_cores else multiplies,
+            tensor_fmas=multiplies * product.itemsize / 2 if core.on_tensor_cores else 0,
+            instructions=60 + instructions + 10 * tiles + finishing[0] + moved,
+            load_store_cycles=passes + finishing[1] + moved,
+            trips=tiles,
+            prefetch=self.stages - 1 + self.ahead - 1,
+            serial_trips=0 if self.reads_early or self.split_k > 1 else self.writing.batches,
+            tail_cycles=self._tail_cycles(),
+            barriers=tiles * (2 if self.stages == 1 else 1) + 2 * (self.slices > 1) + 2 * (self.split_k > 1),
+        )
+
+    def _shares_at_once(self) -> int:
+        """Of split_k, as many as the registers can have in flight."""
+        return max(count for count in range(1, max(1, 64 // self.sums) + 1) if self.split_k % count == 0)
+
+    def _tail_cycles(self) -> float:
+        """A fence and the counter, and then the last block reads every share by itself."""
+        if self.split_k == 1:
+            return 0
+        trips = 3 + self.split_k // self._shares_at_once() + max(0, self.writing.batches - 1)
+        shares: int = 4 * self.block_m * self.block_n * self.split_k
+        return trips * analytic.L2_CYCLES + shares / analytic.SM_BYTES_PER_CYCLE
+
+    def _operand_traffic(self) -> float:
+        """DRAM bytes: each operand once if L2 holds B, or else the rows and columns of each wave of blocks."""
+        product, target = self.product, self.product.target
+        a_bytes, b_bytes = product.a.elements * product.itemsize, product.b.elements * product.itemsize
+        if b_bytes <= target.l2_bytes / 2 * product.groups:
+            return a_bytes + b_bytes
+        down, across = ceil_div(product.m, self.block_m), ceil_div(product.n, self.block_n)
+        wave = 2 * target.sms
+        wave_rows = min(down, max(self.config["swizzle"], wave / across))
+        return float(a_bytes * math.ceil(across / min(across, wave / wave_rows)) + b_bytes * down / wave_rows)

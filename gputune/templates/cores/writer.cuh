@@ -1,0 +1,135 @@
+// Takes a block's sums through the epilogue to y.
+//
+// The operator's Output provides:
+//   CHANNELS, ALONG_CHANNELS   how many channels y has, and whether n runs along them
+//   place(group, m, n)         the Place of a sum
+#include "cores/epilogue.cuh"
+#include "cores/warp.cuh"
+
+struct BlockCorner { index_t group, m, n; };
+
+struct Place {
+    index_t offset, channel;
+    bool exists = true;
+};
+
+#if GATHERS
+
+// Passes the sums through shared memory, so that neighbouring lanes write neighbours in y whatever its alignment.
+// With WHOLE_IMAGES a block has whole images of an NCHW output, in each of which its rows follow one another.
+template <class WarpCore>
+struct Source {
+    static constexpr int RUN = WRITE_VEC, PITCH = BLOCK_N + 4, SIZE = BLOCK_M * STEP_N;
+    static constexpr int SUMS = ceil_div(SIZE / RUN, THREADS) * RUN;
+    static_assert(WarpCore::STAGING_BYTES + 4 * BLOCK_M * PITCH <= SHARED_BYTES, "the launch must cover the sums");
+
+    WarpCore& core;
+
+    static DEVICE bool has_work() { return true; }
+
+    static DEVICE float* address(unsigned m, unsigned n) {
+        float* smem = reinterpret_cast<float*>(dynamic_shared() + WarpCore::STAGING_BYTES);
+        return smem + (WHOLE_IMAGES ? (n / IMAGE * BLOCK_M + m) * IMAGE + n % IMAGE : m * PITCH + n);
+    }
+
+    DEVICE Spot spot(int r) const {
+        constexpr int ROW = WHOLE_IMAGES ? IMAGE : BLOCK_N;
+        index_t index = (r * THREADS + threadIdx.x) * RUN;
+        const bool exists = (r + 1) * THREADS * RUN <= SIZE || index < SIZE;
+        const int n = pop_digit<ROW>(index), m = WHOLE_IMAGES ? pop_digit<BLOCK_M>(index) : index;
+        return {m, WHOLE_IMAGES ? int(index) * ROW + n : n, exists};
+    }
+
+    template <class Emit>
+    DEVICE void drain(Emit emit) const {
+        constexpr int VEC = WHOLE_IMAGES ? 1 : WarpCore::RUN;
+        __syncthreads();  // shared memory is free for the sums
+        if (in_first_slice())
+            core.drain([&](int r, const float* sums) {
+                const Spot at = core.spot(r);
+                UNROLL for (int i = 0; i < WarpCore::RUN; i += VEC) {
+                    Vec<float, VEC> run;
+                    UNROLL for (int v = 0; v < VEC; ++v) run.set(v, sums[i + v]);
+                    store(address(at.m, at.n + i), run, STEP_N == BLOCK_N || at.n + i < STEP_N);
+                }
+            });
+        __syncthreads();  // the sums are gathered
+        UNROLL for (int r = 0; r < SUMS / RUN; ++r) {
+            const Spot at = spot(r);
+            const float* from = WHOLE_IMAGES ? address(0, 0) + (r * THREADS + threadIdx.x) * RUN : address(at.m, at.n);
+            emit(r, load<Vec<float, RUN>>(from, at.exists).items);
+        }
+    }
+};
+
+#else
+
+// Each thread writes its own sums.
+template <class WarpCore>
+struct Source {
+    static constexpr int RUN = WarpCore::RUN, SUMS = WarpCore::SUMS;
+
+    WarpCore& core;
+
+    static DEVICE bool has_work() { return in_first_slice(); }
+    DEVICE Spot spot(int r) const { return core.spot(r); }
+
+    template <class Emit>
+    DEVICE void drain(Emit emit) const {
+        if (WarpCore::STAGING_BYTES) __syncthreads();  // every warp is done with the operands
+        if (has_work()) core.drain(emit);
+    }
+};
+
+#endif
+
+// Bias and residual are read a batch of pieces at a time, so that a batch costs one round trip. The caller reads the
+// first, as early as its registers allow.
+template <class Output, class WarpCore>
+struct Writer {
+    using Sums = Source<WarpCore>;
+    static constexpr int RUN_PIECES = Sums::RUN / WRITE_VEC, PIECES = Sums::SUMS / WRITE_VEC;
+    static constexpr int BATCH_PIECES = smaller(PIECES, MOST_PIECES);
+    static_assert(Sums::RUN % WRITE_VEC == 0, "a written vector must not straddle a run");
+
+    Sums source;
+    BlockCorner corner;
+    Epilogue epilogue;
+    Addends<WRITE_VEC, Output::ALONG_CHANNELS> addends[BATCH_PIECES];
+    float next_biases[BATCH_PIECES];  // of the channel that a piece of a whole image may run on into
+
+    DEVICE Writer(WarpCore& core, BlockCorner corner, Epilogue epilogue)
+        : source{core}, corner(corner), epilogue(epilogue) {}
+
+    DEVICE Place place(int piece) const {
+        const Spot at = source.spot(piece / RUN_PIECES);
+        const index_t m = corner.m + at.m, n = corner.n + at.n + piece % RUN_PIECES * WRITE_VEC;
+        Place found = Output::place(corner.group, m, n);
+        found.exists &= at.exists && (M % BLOCK_M == 0 || m < M) && (N % STEP_N == 0 || n < N);
+        return found;
+    }
+
+    DEVICE void read_batch(int first) {
+        constexpr index_t LAST = Output::CHANNELS - (Output::ALONG_CHANNELS ? WRITE_VEC : 1);
+        constexpr bool OVERHANGS = GATHERS || M % BLOCK_M || N % STEP_N;
+        UNROLL for (int i = 0; i < BATCH_PIECES; ++i) {
+            if (first + i >= PIECES) break;
+            const Place at = place(first + i);
+            const index_t channel = OVERHANGS ? smaller(at.channel, LAST) : at.channel;
+            addends[i] = epilogue.read<WRITE_VEC, Output::ALONG_CHANNELS>(at.offset, channel, at.exists && Sums::has_work());
+            if (WHOLE_IMAGES && HAS_BIAS) next_biases[i] = load_float(epilogue.bias + smaller(channel + 1, LAST));
+        }
+    }
+
+    DEVICE void write() {
+        source.drain([&](int r, const float* sums) {
+            UNROLL for (int piece = r * RUN_PIECES; piece < (r + 1) * RUN_PIECES; ++piece) {
+                if (piece && piece % BATCH_PIECES == 0) read_batch(piece);
+                const int slot = piece % BATCH_PIECES, left = WHOLE_IMAGES ? IMAGE - source.spot(r).n % IMAGE : WRITE_VEC;
+                const Place at = place(piece);
+                epilogue.write(at.offset, sums + piece % RUN_PIECES * WRITE_VEC, addends[slot], at.exists,
+                               [&](int i, float bias) { return i < left ? bias : next_biases[slot]; });
+            }
+        });
+    }
+};
