@@ -38,11 +38,9 @@ class Builder:
         positive = (self.random(channels, low=0.5, high=1.5) for _ in "gv")
         return self.BatchNormalization(x, next(positive), self.random(channels), self.random(channels), next(positive))
 
-    def save(self, path, *outputs):
-        inputs = [
-            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in self.inputs.items()
-        ]
-        results = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
+    def save(self, path, *outputs, elements=onnx.TensorProto.FLOAT):
+        inputs = [helper.make_tensor_value_info(name, elements, shape) for name, shape in self.inputs.items()]
+        results = [helper.make_tensor_value_info(name, elements, None) for name in outputs]
         graph = helper.make_graph(self.nodes, "net", inputs, results, self.weights)
         onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10), path)
         return path

@@ -105,9 +105,9 @@ def to_host(array):
 
 def assert_close(got, expected):
     got = to_host(got)
-    tolerance = 4e-3 if got.dtype == np.float16 else 1e-4
+    tolerance = {"float16": 4e-3, "bfloat16": 3e-2}.get(got.dtype.name, 1e-4)
     assert got.shape == expected.shape
-    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
+    np.testing.assert_allclose(got.astype(np.float64), expected.astype(np.float64), rtol=tolerance, atol=tolerance)
 
 
 def python(code, *arguments, **keywords):

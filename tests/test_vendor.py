@@ -2,6 +2,7 @@
 
 import gc
 import json
+from dataclasses import replace
 
 import pytest
 from support import built_in, column
@@ -59,6 +60,8 @@ def side_by_side(standin_torch, monkeypatch):
         (gt.Conv2d((1, 3, 6, 6), (4, 3, 3, 3), padding=1, activation="relu6"), {"conv2d NCHW", "conv2d NHWC"}),
         (FUSED, {"linear", "fused addmm and relu"}),
         (gt.Dense((3, 8), (5, 8), "float16", residual=True, activation="gelu"), {"linear", "addmm"}),
+        (gt.Dense((3, 64), (5, 64), "bfloat16", residual=True, activation="gelu"), {"linear", "addmm"}),
+        (gt.Conv2d((1, 8, 6, 6), (4, 8, 3, 3), dtype="bfloat16", bias=True), {"conv2d NCHW", "conv2d NHWC"}),
         (gt.BroadcastAdd((3, 1), (4,), activation="silu"), {"add"}),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -67,6 +70,13 @@ def test_each_call_passes_the_check_and_is_timed_on_live_tensors(workload, label
     fastest, timed = vendor._fastest, []
     monkeypatch.setattr(vendor, "_fastest", lambda times, *rest: timed.append(set(times)) or fastest(times, *rest))
     assert all(outcome.seconds >= 0.099 for outcome in side_by_side(workload)) and timed == [labels] * 2
+
+
+def test_tf32_is_set_against_tf32_and_against_the_defaults(side_by_side, standin):
+    standin(gpus=[A100], tf32_share=0.1)
+    for precision, expected in ((None, (0.1, 0.01)), ("tf32", (0.01, 0.01))):
+        outcomes = side_by_side(replace(CONV, precision=precision))
+        assert [outcome.seconds for outcome in outcomes] == pytest.approx(expected)
 
 
 def test_a_failed_capture_spoils_no_other_time(side_by_side, standin):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from gputune.core.dtype import DTYPES
+from gputune.core.dtype import DTYPES, TF32
 from gputune.core.errors import InputError
 from gputune.core.target import TARGETS
 from gputune.frontend import load_tasks, source_options
@@ -62,7 +62,10 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sources")
     group.add_argument("--batch", type=int, help="of a built-in network (default 1)")
     group.add_argument(
-        "--dtype", type=parsed_by(parse_dtype), help=f"of a built-in network: {' or '.join(DTYPES)} (default float32)"
+        "--dtype", type=parsed_by(parse_dtype), help=f"of a built-in network: {', '.join(DTYPES)} (default float32)"
+    )
+    group.add_argument(
+        "--precision", type=str.lower, choices=[TF32.name], help="allows TF32 in float32 dense layers and convolutions"
     )
     group.add_argument("--layout", type=str.upper, help="of a built-in image network: NCHW (default) or NHWC")
     group.add_argument("--sequence", type=int, help="bert_base's sequence length (default 128)")
@@ -109,7 +112,7 @@ def runner_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def load_sources(sources: Sequence[str], arguments: argparse.Namespace) -> TaskList:
     """Each option goes to the sources that it applies to, and must apply to some."""
-    given = {name: getattr(arguments, name) for name in ("batch", "dtype", "layout", "sequence")}
+    given = {name: getattr(arguments, name) for name in ("batch", "dtype", "precision", "layout", "sequence")}
     given = {
         name: value
         for name, value in (given | {"shapes": dict(arguments.shapes or ()) or None}).items()

@@ -10,6 +10,7 @@ import numpy as np
 
 from gputune.backend.gpu import Gpu
 from gputune.backend.host.device import HostDevice
+from gputune.backend.tensors import as_numpy
 from gputune.core.errors import InputError
 
 _NO_CHANGE = contextlib.nullcontext()
@@ -128,7 +129,7 @@ class TorchArrays(ArrayLibrary):
 
     def argument(self, array: Any) -> Any:
         # CuPy passes a Python int as 64 bits, like a pointer.
-        return array.data_ptr() if self._gpu else array.detach().numpy()
+        return array.data_ptr() if self._gpu else as_numpy(self._torch, array)
 
     def copy(self, to: Any, source: Any) -> None:
         to.detach().copy_(source.detach())

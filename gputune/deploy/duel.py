@@ -17,7 +17,7 @@ from gputune.deploy.torch_layer import KernelCall, WeightBinder
 from gputune.frontend.torch_graph import Traced
 from gputune.graph.fusion import Layer
 from gputune.runner import timing, torch_cuda
-from gputune.runner.torch_cuda import EQUAL, STOCK, Precision
+from gputune.runner.torch_cuda import STOCK, Precision
 
 Duels = dict[Hashable, str | None]  # what timing each layer against PyTorch's own call came to
 
@@ -45,8 +45,9 @@ class Referee:
         if device.type != here:
             raise InputError(f"the library's kernels run on {here}, but the module runs on {device}")
         match, target = loader.lookup(workload), loader.catalog.target
-        precision = Precision.current(torch).bearing_on(workload, target) if gpu else EQUAL
-        recorded = {STOCK.bearing_on(workload, target): match.stock_seconds, EQUAL: match.vendor_seconds}.get(precision)
+        equal = Precision.equal_to(workload, target)
+        precision = Precision.current(torch).bearing_on(workload, target) if gpu else equal
+        recorded = {STOCK.bearing_on(workload, target): match.stock_seconds, equal: match.vendor_seconds}.get(precision)
         # Lower precision does not make the vendor slower, so a win at ours settles it too.
         theirs = recorded or match.vendor_seconds
         can_time = gpu is not None and self._duels is not None

@@ -21,7 +21,7 @@ from gputune.store import hdf5
 from gputune.store.file import read_records
 from gputune.store.record import STOCK, VENDOR
 from gputune.store.series import Series, all_series, best_series, on_one_device
-from gputune.tuner.task import Task, task_list, tunable_of
+from gputune.tuner.task import Task, at_precision, task_list, tunable_of
 
 log = logging.getLogger("gputune")
 
@@ -70,10 +70,16 @@ def export(
 
 
 def _defaults(tasks: Iterable[Task | Workload], tuned: Sequence[Entry], model: Series) -> list[Entry]:
-    have = {entry.name for entry in tuned}
+    winners = {entry.name for entry in tuned}
+    have = set(winners)
     defaults = []
     for task in task_list(tasks):
-        if isinstance(task, Task) and task.workload.name not in have:
+        # A winner at full precision serves a TF32 layer too.
+        if (
+            isinstance(task, Task)
+            and task.workload.name not in have
+            and at_precision(task.workload, None).name not in winners
+        ):
             have.add(task.workload.name)
             defaults.append(Entry.untuned(tunable_of(task.workload, model.target), task.layers, model.latest.device))
     return defaults

@@ -84,11 +84,19 @@ class Library:
         return BoundKernel(program, {name: array for name, array in fixed.items() if array is not None})
 
     def dense(
-        self, x: Any, w: Any, bias: Any = None, residual: Any = None, activation: str | None = None, *, out: Any = None
+        self,
+        x: Any,
+        w: Any,
+        bias: Any = None,
+        residual: Any = None,
+        activation: str | None = None,
+        *,
+        precision: str | None = None,
+        out: Any = None,
     ) -> Any:
         dtype, shape = self._describe(x=x, w=w), tuple(x.shape)
         rows = tuple(size or 1 for size in shape[:-1])
-        dense = Dense(rows + shape[-1:], w.shape, dtype, bias is not None, residual is not None, activation)
+        dense = Dense(rows + shape[-1:], w.shape, dtype, bias is not None, residual is not None, activation, precision)
         if rows != shape[:-1]:
             return self._empty(x, (*shape[:-1], dense.features), dtype, out)
         return self._loader.kernel(dense)(x, w, bias=bias, residual=residual, out=out)
@@ -106,13 +114,14 @@ class Library:
         layout: str = "NCHW",
         activation: str | None = None,
         *,
+        precision: str | None = None,
         out: Any = None,
     ) -> Any:
         dtype, shape = self._describe(x=x, w=w), tuple(x.shape)
         empty = shape[:1] == (0,)
-        epilogue = (bias is not None, residual is not None, activation)
+        rest = (bias is not None, residual is not None, activation, precision)
         conv = Conv2d(
-            (1, *shape[1:]) if empty else shape, w.shape, stride, padding, dilation, groups, layout, dtype, *epilogue
+            (1, *shape[1:]) if empty else shape, w.shape, stride, padding, dilation, groups, layout, dtype, *rest
         )
         if empty:
             return self._empty(x, (0, *conv.output[1:]), dtype, out)
@@ -140,11 +149,13 @@ class Library:
             self._loader, module, example_inputs, self._duels if one_of("compare", compare, (True, False)) else None
         )
 
-    def model(self, path: PathLike, shapes: Mapping[str, Sequence[int]] | None = None) -> "Model":
-        """A whole ONNX network, on these kernels."""
+    def model(
+        self, path: PathLike, shapes: Mapping[str, Sequence[int]] | None = None, *, precision: str | None = None
+    ) -> "Model":
+        """A whole ONNX network, on these kernels. precision="tf32" allows TF32 in its float32 layers."""
         from gputune.deploy.model import Model
 
-        return Model(self._loader, path, shapes)
+        return Model(self._loader, path, shapes, precision)
 
     def _describe(self, **arrays: Any) -> str:
         """The arrays' one dtype."""

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from typing import TypeVar
 
 from gputune.backend.gpu import Gpu, trial_failures
 from gputune.backend.host.device import HostDevice
@@ -13,7 +14,9 @@ from gputune.deploy.arrays import ArrayLibraries
 from gputune.deploy.call import BoundKernel, Program
 from gputune.deploy.lookup import Catalog, Match
 from gputune.templates.user import Template
-from gputune.tuner.task import tunable_of
+from gputune.tuner.task import at_precision, tunable_of
+
+W = TypeVar("W", bound=Workload | Template)
 
 
 class UntunedWarning(UserWarning):
@@ -35,15 +38,26 @@ class KernelLoader:
     def lookup(self, workload: Workload | Template) -> Match:
         return self._lookup(workload, self._strict)
 
-    def serves(self, workload: Workload | Template) -> bool:
-        """False where a network's optional operator stays with PyTorch or the arrays.
+    def resolved(self, workload: W) -> W:
+        """TF32 is a permission: the layer runs at full precision where the loaded files have more for that."""
 
-        It does where the loaded files were tuned without that operator, and wherever asking for it would be an error.
+        def merit(candidate: W) -> tuple[bool, ...]:
+            match = self._find(candidate, self._strict)
+            return (match.found == "exact", match.found != "default", match._cubin is not None) if match else ()
+
+        full = at_precision(workload, None)
+        return workload if full is workload else max(workload, full, key=merit)
+
+    def serves(self, workload: Workload | Template) -> bool:
+        """False where a network's layer of an optional operator or dtype stays with PyTorch or the arrays.
+
+        It does where the loaded files were tuned without that kind. Such an operator also stays wherever asking for it
+        would be an error.
         """
+        if isinstance(workload, Workload) and self.catalog.predates(workload):
+            return False
         if isinstance(workload, Template) or not workload.optional:
             return True
-        if self.catalog.predates(workload.op):
-            return False
         match = self._find(workload, self._strict)
         return match is not None and (match.found == "exact" or not self._strict)
 
@@ -52,11 +66,9 @@ class KernelLoader:
         return self.catalog.find(tunable, exact_first=strict, built_only=not self.may_compile)
 
     def _lookup(self, workload: Workload | Template, strict: bool) -> Match:
-        # A service that goes through its network's tasks must not fail on an operator that is newer than its files.
-        strict = strict and not (
-            isinstance(workload, Workload) and workload.optional and self.catalog.predates(workload.op)
-        )
-        match = self._find(workload, strict)
+        # A service that goes through its network's tasks must not fail on a kind that is newer than its files.
+        strict = strict and not (isinstance(workload, Workload) and self.catalog.predates(workload))
+        match = self._find(self.resolved(workload), strict)
         here = self.catalog.device or self.catalog.target.name
         if match is None:
             raise Error(f"compile=False, and no loaded export has a kernel that runs on {here} for {workload}")

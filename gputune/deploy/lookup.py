@@ -8,6 +8,7 @@ from gputune.core.kernel import Kernel, launch_problem
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.trial import DEFAULT, MEASURED
+from gputune.core.workload import Workload
 from gputune.deploy.entry import Entry
 from gputune.store.record import to_json
 from gputune.templates.built_in import BuiltInKernel
@@ -67,9 +68,15 @@ class Catalog:
             found="default", config=tunable.default(), evidence=DEFAULT, _kernel=tunable.render(tunable.default())
         )
 
-    def predates(self, op: str) -> bool:
-        """Whether files are loaded, and none has a kernel of that operator."""
-        return bool(self._entries) and all(entry.workload["op"] != op for entry in self._entries)
+    def predates(self, workload: Workload) -> bool:
+        """Whether files are loaded, and none has a kernel of the workload's optional operator, or optional dtype."""
+
+        def lacks(key: str, value: str) -> bool:
+            return bool(self._entries) and all(entry.workload.get(key) != value for entry in self._entries)
+
+        return (workload.optional and lacks("op", workload.op)) or (
+            workload.element.optional and lacks("dtype", workload.dtype)
+        )
 
     def _is_ours(self, entry: Entry) -> bool:
         if self.device is not None and entry.evidence == MEASURED:
@@ -115,7 +122,9 @@ class Catalog:
             for entry in self._entries
             if entry.evidence != DEFAULT
             and entry.target.name == self.target.name
-            and all(entry.workload.get(key) == operator.identity.get(key) for key in ("op", "dtype", "layout"))
+            and all(
+                entry.workload.get(key) == operator.identity.get(key) for key in ("op", "dtype", "precision", "layout")
+            )
         ]
         for entry in sorted(alike, key=lambda entry: _distance(operator, entry)):
             if operator.problem(entry.config) is None and operator.estimate(entry.config) <= 1.25 * default:

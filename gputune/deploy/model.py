@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gputune.core.errors import InputError
+from gputune.core.dtype import PRECISIONS
+from gputune.core.errors import InputError, one_of
 from gputune.core.files import PathLike
 from gputune.core.kernel import Kernel, Launcher
 from gputune.core.shapes import Shape
@@ -15,12 +16,17 @@ from gputune.deploy.execution import Execution
 from gputune.deploy.loader import KernelLoader
 from gputune.frontend.onnx_graph import OnnxModel
 from gputune.graph.plan import build_plan
+from gputune.templates.ops.conv2d import Conv2d
+from gputune.templates.ops.dense import Dense
 
 
 class Model:
     """Made by `Library.model`. It is prepared once for each set of input shapes: at once, where those are known."""
 
-    def __init__(self, loader: KernelLoader, path: PathLike, shapes: Mapping[str, Sequence[int]] | None) -> None:
+    def __init__(
+        self, loader: KernelLoader, path: PathLike, shapes: Mapping[str, Sequence[int]] | None, precision: str | None
+    ) -> None:
+        self._tf32_ops = ("Conv2d", "Dense") if one_of("precision", precision, PRECISIONS) else ()
         if not loader.may_compile:
             raise InputError(
                 "lib.model needs compile=True, as CuPy compiles the operators between the layers; "
@@ -53,13 +59,16 @@ class Model:
         launchers: dict[str, Launcher] = {}
 
         def choose(workload: Workload, is_task: bool) -> Kernel | None:
-            if not loader.serves(workload):
+            # The arrays cannot compute these two, whatever the loaded files hold.
+            if not isinstance(workload, Conv2d | Dense) and not loader.serves(workload):
                 return None
             program = loader.kernel(workload, quiet=not is_task).program
             launchers[workload.name] = program.launcher
             return program.kernel
 
         if key not in self._executions:
-            plan = build_plan(self._onnx.graph(shapes), self.input_names, choose)
+            graph = self._onnx.graph(shapes)
+            graph.tf32_ops = self._tf32_ops
+            plan = build_plan(graph, self.input_names, choose)
             self._executions[key] = Execution(plan, launchers, loader.gpu, loader.arrays.native)
         return self._executions[key]

@@ -13,8 +13,9 @@ from gputune.deploy.duel import Duels, Referee
 from gputune.deploy.loader import KernelLoader
 from gputune.deploy.torch_layer import KernelCall, WeightBinder
 from gputune.frontend import torch_graph
-from gputune.graph.fusion import fuse
-from gputune.runner.torch_cuda import Precision
+from gputune.graph.fusion import Layer, fuse
+from gputune.graph.ir import Graph
+from gputune.runner.torch_cuda import Precision, tf32_ops
 
 # Operators that a reader of the list would look for in it.
 LAYER_OPS = ("conv", "linear", "dense", "add", "matmul", "mm", "bmm")
@@ -59,7 +60,7 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
         leaves, structure = torch.utils._pytree.tree_flatten((args, kwargs))
         key = (
             structure,
-            self._loader.gpu and Precision.current(torch),
+            self._loader.gpu and (Precision.current(torch), torch.backends.cudnn.enabled),
             *(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")),
             *((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in leaves),
         )
@@ -73,10 +74,25 @@ class PatchedModule(torch.nn.Module):  # type: ignore[misc]
                     self._traces[key] = self._rewrite(torch_graph.trace_call(self._original[0], args, kwargs))
         return self._traces[key]
 
+    def _served_layers(self, graph: Graph) -> list[Layer]:
+        """Each at the precision that it will run at. The nodes of the others get a note."""
+        loader, served = self._loader, []
+        graph.tf32_ops = tf32_ops(torch, loader.catalog.target.capability) if loader.gpu else ()
+        for layer in fuse(graph):
+            workload = layer.workload(graph)
+            if loader.resolved(workload) != workload:
+                layer.precision = None
+            if loader.serves(workload):
+                served.append(layer)
+                continue
+            for node in layer.nodes:
+                node.note = f"the loaded files have no {workload.dtype} kernel for it"
+        return served
+
     def _rewrite(self, traced: torch_graph.Traced) -> Any:
         graph, module = traced.graph, traced.module
         fx_nodes = {node.name: node for node in module.graph.nodes}
-        layers = [layer for layer in fuse(graph) if self._loader.serves(layer.workload(graph))]
+        layers = self._served_layers(graph)
         report = {}
         reasons = self._referee.objections(traced, layers)
         for index, (layer, reason) in enumerate(zip(layers, reasons, strict=True)):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gputune.backend.tensors import as_tensor
 from gputune.core.workload import Array, Workload
 from gputune.deploy.call import BoundKernel, Program
 from gputune.graph.fusion import Layer
@@ -21,10 +22,13 @@ class WeightBinder:
         self._kernels: dict[Hashable, BoundKernel] = {}
 
     def bind(self, workload: Workload, fixed: dict[str, Array], device: Any) -> BoundKernel:
-        keys = {name: (array.shape, array.dtype, hashlib.sha256(array.data).digest()) for name, array in fixed.items()}
+        keys = {
+            name: (array.shape, array.dtype, hashlib.sha256(array.reshape(-1).view("uint8").data).digest())
+            for name, array in fixed.items()
+        }
         for name, key in keys.items():
             if key not in self._tensors:
-                self._tensors[key] = torch.from_numpy(fixed[name]).to(device)
+                self._tensors[key] = as_tensor(torch, fixed[name]).to(device)
         whole = (workload, *keys.items())
         if whole not in self._kernels:
             self._kernels[whole] = BoundKernel(

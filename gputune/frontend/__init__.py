@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gputune.core.errors import InputError
+from gputune.core.dtype import FLOAT32, PRECISIONS, dtype_name
+from gputune.core.errors import InputError, one_of
 from gputune.core.files import typed_path
 from gputune.frontend.networks import NETWORKS, network_tasks
-from gputune.tuner.task import TaskList
+from gputune.tuner.task import Task, TaskList, at_precision
 
 LAYER_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -23,17 +24,36 @@ def load_tasks(
     sequence: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     example_inputs: Any = None,
+    precision: str | None = None,
 ) -> TaskList:
-    """The tasks of a built-in network, a .csv or .onnx file, or a torch.nn.Module. Equal layers are merged."""
+    """The tasks of a built-in network, a .csv or .onnx file, or a torch.nn.Module. Equal layers are merged.
+
+    precision="tf32" allows TF32 in all float32 dense layers and convolutions. Without it, a module on a GPU has TF32
+    where PyTorch would use it.
+    """
     options = {"batch": batch, "dtype": dtype, "layout": layout, "sequence": sequence, "shapes": shapes}
     given: dict[str, Any] = {
         name: value for name, value in (options | {"example_inputs": example_inputs}).items() if value is not None
     }
-    kind = source_kind(source)
     if unused := [name for name in given if name not in source_options(source)]:
         raise InputError(
             f"{unused[0]} does not apply to {source if isinstance(source, str | os.PathLike) else 'a module'}"
         )
+    if one_of("precision", precision, PRECISIONS) and dtype is not None and dtype_name(dtype) != FLOAT32.name:
+        raise InputError(f"precision {precision!r} is for float32, not {dtype_name(dtype)}")
+    tasks = _read(source, given)
+    return TaskList((_lowered(task, precision) for task in tasks), tasks.untuned) if precision else tasks
+
+
+def _lowered(task: Task, precision: str) -> Task:
+    """A layer that is named after its workload is named after the new one."""
+    workload = at_precision(task.workload, precision)
+    layers = tuple(workload.name if name == task.workload.name else name for name in task.layers)
+    return Task(workload, task.count, layers[0], layers=layers)
+
+
+def _read(source: Any, given: Mapping[str, Any]) -> TaskList:
+    kind = source_kind(source)
     if kind == "network":
         return network_tasks(source, **given)
     if kind == "layer list":
@@ -45,10 +65,10 @@ def load_tasks(
     if kind == "onnx":
         from gputune.frontend.onnx_graph import OnnxModel
 
-        return graph_tasks(OnnxModel(source).graph(shapes or {}))
+        return graph_tasks(OnnxModel(source).graph(given.get("shapes") or {}))
     from gputune.frontend.torch_graph import trace
 
-    return graph_tasks(trace(source, example_inputs).graph)
+    return graph_tasks(trace(source, given.get("example_inputs")).graph)
 
 
 def source_kind(source: Any) -> str:
@@ -70,5 +90,5 @@ def source_options(source: Any) -> tuple[str, ...]:
     """The keywords of `load_tasks` that apply to the source."""
     kind = source_kind(source)
     if kind == "network":
-        return ("batch", "dtype", NETWORKS[source].option)
-    return {"layer list": (), "onnx": ("shapes",), "module": ("example_inputs",)}[kind]
+        return ("batch", "dtype", "precision", NETWORKS[source].option)
+    return ("precision", *{"layer list": (), "onnx": ("shapes",), "module": ("example_inputs",)}[kind])

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from gputune.core.activation import ACTIVATIONS
-from gputune.core.dtype import DTYPES
+from gputune.core.dtype import DTYPES, TF32
 from gputune.core.errors import InputError, whole_number
 from gputune.frontend.spreadsheet import Row, integer, integers, read_rows, word
 from gputune.templates.ops import OPERATORS
-from gputune.tuner.task import Task, TaskList
+from gputune.tuner.task import Task, TaskList, at_precision
 
 
 def _choice(spellings: Mapping[Any, str]) -> Callable[[str], Any]:
@@ -108,6 +108,9 @@ def _task(row: Row) -> Task:
         workload = OPERATORS[op](**keywords)
     except InputError as error:
         raise row.error("input or weight" if "weight" in accepted else None, error) from error
+    # Lists have long had notes under this heading, so whatever else it says is no mistake.
+    if word(row.notes.get("precision", "")) in (TF32.name, *TF32.spellings.split()):
+        workload = at_precision(workload, TF32.name)
     count = row.get("count", _positive) if "count" in row.cells else 1
     try:
         return Task(workload, count, row.cells.get("name", ""))

@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
@@ -34,6 +34,7 @@ class Row:
     number: int  # as a spreadsheet counts
     cells: dict[str, str]  # by column; blank ones are left out
     header: Collection[str] = ()
+    notes: dict[str, str] = field(default_factory=dict)  # the cells under the columns that were not asked for
 
     def error(self, column: str | None, cause: object) -> InputError:
         return InputError(f"{self.path}, row {self.number}{f', column {column}' if column else ''}: {cause}")
@@ -74,6 +75,7 @@ def read_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> l
             number,
             {c: cell for c, cell in zip(columns, cells, strict=False) if c in known and cell.lower() not in BLANKS},
             columns,
+            {c: cell for c, cell in zip(columns, cells, strict=False) if c not in known},
         )
         if (cells[0].startswith("#") and len(row.cells) <= 1) or [_column_name(cell) for cell in cells] == columns:
             continue  # a comment, or the header again

@@ -14,6 +14,7 @@ from gputune.core.activation import activation_spelt
 from gputune.core.errors import InputError
 from gputune.frontend.pooling import describe_pooling
 from gputune.graph.ir import Graph, Node, Value
+from gputune.runner.torch_cuda import tf32_ops
 
 ELEMENTWISE = {"add": "Add", "mul": "Mul", "div": "Div", "sigmoid": "Sigmoid", "erf": "Erf"}
 POOLINGS = {"max_pool2d": "max", "amax": "max"} | dict.fromkeys(
@@ -57,7 +58,17 @@ def call_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]
 
 
 def trace(module: Any, example_inputs: Any) -> Traced:
-    return trace_call(inference_copy(module), *call_arguments(example_inputs))
+    """Its layers have TF32 where PyTorch would use it, on the device where the module lies."""
+    traced = trace_call(inference_copy(module), *call_arguments(example_inputs))
+    traced.graph.tf32_ops = tf32_ops(torch, _capability(traced))
+    return traced
+
+
+def _capability(traced: Traced) -> int:
+    """That of the oldest GPU that holds one of its tensors, or 0."""
+    values = (node.meta.get("val") for node in traced.module.graph.nodes)
+    gpus = {value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
+    return int(min((10 * major + minor for major, minor in map(torch.cuda.get_device_capability, gpus)), default=0))
 
 
 def trace_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gputune.core.activation import erf, find_activation
+from gputune.core.dtype import DTYPES
 from gputune.core.shapes import Shape
 from gputune.graph.ir import Node, Value
 
@@ -88,7 +89,7 @@ def _taps(call: Call, x: Any, fill: float, beyond: float) -> Iterator[Any]:
 
 
 def _max_pool(call: Call, x: Any) -> Any:
-    lowest = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    lowest = np.iinfo(x.dtype).min if _is_integer(x) else -math.inf
     return functools.reduce(call.xp.maximum, _taps(call, x, lowest, lowest))
 
 
@@ -99,7 +100,12 @@ def _average_pool(call: Call, x: Any) -> Any:
 
 
 def _wide(x: Any) -> Any:
-    return x.astype("float32") if x.dtype == np.float16 else x
+    return x.astype("float32") if x.dtype.name in DTYPES and DTYPES[x.dtype.name].is_narrow else x
+
+
+def _is_integer(x: Any) -> bool:
+    """Asked this way round because bfloat16's kind is not "f"."""
+    return x.dtype.kind in "iu"
 
 
 def _softmax(call: Call, x: Any, logarithm: bool = False) -> Any:
@@ -208,7 +214,7 @@ def _sigmoid(call: Call, x: Any) -> Any:
 
 def _divide(call: Call, a: Any, b: Any) -> Any:
     # Integers round towards zero.
-    return a / b if a.dtype.kind == "f" else (a - call.xp.fmod(a, b)) // b
+    return (a - call.xp.fmod(a, b)) // b if _is_integer(a) else a / b
 
 
 def _reshape(call: Call, x: Any, _: Any = None) -> Any:

@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from gputune.core.dtype import DTYPES
+from gputune.core.dtype import DTYPES, FLOAT32, TF32
 from gputune.core.errors import InputError
 from gputune.core.shapes import filter_shape, image_shape
 from gputune.core.workload import Array, Workload
@@ -30,6 +31,7 @@ class Layer:
     folded: list[Node] = field(default_factory=list)  # per-channel constants that go into the weight and bias
     residual: str | None = None
     activation: str | None = None
+    precision: str | None = None
 
     @property
     def head(self) -> Node:
@@ -69,6 +71,7 @@ class Layer:
             "bias": bias,
             "residual": self.residual is not None,
             "activation": self.activation,
+            "precision": self.precision,
         }
         if self.head.op == "Dense":
             return Dense(x, w, **epilogue)
@@ -141,6 +144,9 @@ def fuse(graph: Graph) -> list[Layer]:
     for layer in layers:
         layer.activation, nodes = _activation_after(graph, layer.output)
         layer.nodes += nodes
+        # Only now: a residual's host goes by the workloads' names, and must be the same at either precision.
+        if layer.head.op in graph.tf32_ops and graph.values[layer.output].dtype == FLOAT32.name:
+            layer.precision = TF32.name
     layers += [Layer([node]) for node in graph.nodes if node.workload]
     position = {node: index for index, node in enumerate(graph.nodes)}
     return sorted(layers, key=lambda layer: position[layer.head])
@@ -151,8 +157,8 @@ def graph_tasks(graph: Graph) -> TaskList:
     fused = {node for layer in layers for node in layer.nodes}
     rest = Counter((node.op, node.note) for node in graph.nodes if node not in fused and node.op not in BOOKKEEPING)
     untuned = [f"{count} × {op}" + (f" ({note})" if note else "") for (op, note), count in rest.most_common()]
-    # Optional operators come last, so that a new one leaves the other tasks their numbers.
-    layers.sort(key=lambda layer: layer.workload(graph).optional)
+    # Optional operators and dtypes come last, so that a new one leaves the other tasks their numbers.
+    layers.sort(key=lambda layer: (layer.workload(graph).element.optional, layer.workload(graph).optional))
     return TaskList((Task(layer.workload(graph), name=layer.head.name) for layer in layers), untuned)
 
 
@@ -186,7 +192,8 @@ def _fits(graph: Graph, layer: Layer, node: Node) -> bool:
     dtype = graph.values[layer.output].dtype or ""
     if not DTYPES[dtype].is_narrow or getattr(graph.constants[layer.head.inputs[1]], "is_meta", False):
         return True
-    folded, limits = Layer(layer.nodes, [*layer.folded, node]).exact_parameters(graph), np.finfo(dtype)
+    folded = Layer(layer.nodes, [*layer.folded, node]).exact_parameters(graph)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     typical = np.abs(folded["w"]).mean()
     return not 0 < typical < float(limits.tiny) and all(np.abs(a).max() <= float(limits.max) for a in folded.values())
 

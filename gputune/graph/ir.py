@@ -40,6 +40,7 @@ class Graph:
     values: dict[str, Value] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)  # NumPy arrays, or PyTorch tensors
     outputs: list[str] = field(default_factory=list)
+    tf32_ops: tuple[str, ...] = ()  # of Conv2d and Dense, those whose float32 layers may use TF32
 
     @cached_property
     def _readers(self) -> dict[str, list[Node]]:

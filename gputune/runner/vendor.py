@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gputune.backend.gpu import Gpu, trial_failures
+from gputune.backend.tensors import as_tensor
 from gputune.core.analytic import roofline
-from gputune.core.dtype import TF32
+from gputune.core.dtype import BFLOAT16, FLOAT16, FLOAT32, TF32, DType
 from gputune.core.kernel import DeviceArray
 from gputune.core.trial import Failure, Outcome, TrialError
 from gputune.core.workload import OUTPUT, Workload
@@ -16,7 +17,7 @@ from gputune.runner import timing, torch_cuda
 from gputune.runner.check import compare
 from gputune.runner.jobs import Candidate, Contender, Policy, claimed, time_undisturbed
 from gputune.runner.timing import Stopwatch, Timing
-from gputune.runner.torch_cuda import EQUAL, STOCK, Precision
+from gputune.runner.torch_cuda import STOCK, Precision
 from gputune.runner.worker import SETUP_SECONDS, allow
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.tunable import Case
@@ -24,8 +25,7 @@ from gputune.templates.windows import Windowed
 
 SAMPLES = 21
 # Looser than ours: the libraries round between unfused steps, and may use FFTs.
-TOLERANCE = (1e-3, 1e-3)
-SHORT_TOLERANCE = (1e-2, 2e-2)  # for float16 and TF32
+TOLERANCES = {FLOAT32: (1e-3, 1e-3), FLOAT16: (1e-2, 2e-2), TF32: (1e-2, 2e-2), BFLOAT16: (4e-2, 8e-2)}
 SHORTEST_CALL_SECONDS = 0.2e-6  # well under what an empty kernel takes in a graph
 
 
@@ -35,7 +35,7 @@ def side_by_side(operator: BuiltInKernel, candidates: Sequence[Candidate], polic
     The vendor's messages name the calls that won.
     """
     gpu, workload = claimed().gpu, operator.workload
-    precisions = (EQUAL, STOCK.bearing_on(workload, gpu.info.target))
+    precisions = (Precision.equal_to(workload, gpu.info.target), STOCK.bearing_on(workload, gpu.info.target))
     theirs: dict[Precision, dict[str, Stopwatch]] = {}
     problems: dict[Precision, str] = {}
     with trial_failures(), contextlib.ExitStack() as cleanup:
@@ -78,8 +78,13 @@ def _least_seconds(operator: BuiltInKernel, precision: Precision, cold: bool) ->
     flops, traffic = operator.least_work
     if isinstance(operator.workload, Windowed):  # an FFT's work does not grow with the window
         flops = min(flops, 2 * operator.flops / math.prod(operator.workload.window))
-    dtype = TF32 if precision.conv_tf32 or precision.matmul_tf32 else operator.workload.element
+    dtype = _operand_type(operator.workload, precision)
     return max(roofline(flops, traffic if cold else 0, dtype, operator.target), SHORTEST_CALL_SECONDS)
+
+
+def _operand_type(workload: Workload, precision: Precision) -> DType:
+    """The vendor's, which follows PyTorch's settings and not the workload's."""
+    return TF32 if precision.conv_tf32 or precision.matmul_tf32 else workload.element
 
 
 def _import_torch() -> Any:
@@ -95,9 +100,9 @@ def _watches(
     gpu: Gpu, torch: Any, workload: Workload, case: Case, precision: Precision, policy: Policy
 ) -> tuple[dict[str, Stopwatch], str]:
     """A stopwatch for each call and layout that works and is right, and what went wrong with the last that did not."""
-    tolerance = SHORT_TOLERANCE if workload.element.is_narrow or precision.conv_tf32 else TOLERANCE
+    tolerance = TOLERANCES[_operand_type(workload, precision)]
     checked = gpu.empty(workload.output, workload.dtype)
-    result = torch.from_dlpack(checked).permute(workload.pytorch_axes(OUTPUT) or tuple(range(checked.ndim)))
+    result = as_tensor(torch, checked).permute(workload.pytorch_axes(OUTPUT) or tuple(range(checked.ndim)))
     watches, problem = {}, ""
     for layout in ("NCHW", "NHWC") if workload.pytorch_axes(OUTPUT) else ("",):
         sets = _tensor_sets(gpu, torch, workload, case, layout, policy.cold)
@@ -131,7 +136,7 @@ def _tensor_sets(
         arrays[name] = gpu.put(values)
 
     def tensor(name: str, array: DeviceArray) -> Any:
-        shared = torch.from_dlpack(array)
+        shared = as_tensor(torch, array)
         return shared.permute(0, 3, 1, 2) if layout == "NHWC" and workload.pytorch_axes(name) else shared
 
     # The output counts towards what evicts a set from L2.

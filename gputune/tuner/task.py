@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from gputune.core.dtype import FLOAT32
 from gputune.core.errors import InputError, whole_number
 from gputune.core.space import Config, Space
 from gputune.core.target import Target, find_target
 from gputune.core.workload import Workload
 from gputune.templates.built_in import BuiltInKernel
+from gputune.templates.ops.conv2d import Conv2d
+from gputune.templates.ops.dense import Dense
 from gputune.templates.tunable import Tunable
 from gputune.templates.user import Template, UserKernel
+
+T = TypeVar("T")
 
 MAX_COUNT = 10**12
 
@@ -85,6 +90,13 @@ class TaskList(list[Task]):
 
 def tunable_of(workload: Workload | Template, target: Target) -> Tunable:
     return BuiltInKernel(workload, target) if isinstance(workload, Workload) else UserKernel(workload, target)
+
+
+def at_precision(workload: T, precision: str | None) -> T:
+    """Only float32 convolutions and dense layers have a precision. Anything else comes back as it is."""
+    if isinstance(workload, Conv2d | Dense) and workload.element is FLOAT32 and workload.precision != precision:
+        return replace(workload, precision=precision)
+    return workload
 
 
 def task_list(tasks: object) -> list[Task | FunctionTask]:

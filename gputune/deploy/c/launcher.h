@@ -30,7 +30,7 @@ typedef enum {
 /* A C-contiguous array. manifest.json has its shape. */
 typedef struct {
     const char* name;
-    const char* dtype;
+    const char* dtype; /* as NumPy spells it: "float32" (TF32 layers too), "float16", "bfloat16", ... */
     prefix_role role;
     size_t bytes;
     size_t alignment;

@@ -26,6 +26,8 @@ class Borrowed:
             alive, interface = weakref.ref(owner), value.__array_interface__
             self._alive = lambda: alive() is not None
         self._view = np.asarray(SimpleNamespace(__array_interface__=interface))
+        if not isinstance(value, int):
+            self._view = self._view.view(value.dtype)  # the interface cannot spell bfloat16
 
     def get(self):
         if not self._alive():
