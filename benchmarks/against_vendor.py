@@ -7,20 +7,22 @@ import argparse
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import gputune as gt
 from gputune.backend.gpu import Gpu, count_gpus
+from gputune.core.dtype import TF32
 from gputune.runner.options import RunnerOptions
 from gputune.tools.bench import bench, totals
 
 
 def rows() -> dict[str, list[gt.Task]]:
     """Those that start with "copy" are set against a copy's bandwidth."""
-    found = {
-        f"dense-{dtype}": [gt.Task(gt.Dense((4096, 4096), (4096, 4096), dtype))] for dtype in ("float32", "float16")
-    }
+    types: dict[str, dict[str, Any]] = {dtype: {"dtype": dtype} for dtype in ("float32", "float16", "bfloat16")}
+    types["tf32"] = {"precision": "tf32"}
+    found = {f"dense-{name}": [gt.Task(gt.Dense((4096, 4096), (4096, 4096), **types[name]))] for name in types}
     found["copy-dense"] = [gt.Task(gt.Dense((m, 8192), (8192, 8192))) for m in (1, 4, 16)]
     found["copy-add"] = [gt.Task(gt.BroadcastAdd((2**16, 1024), (1024,)))]
     found["pooling"] = [
@@ -29,8 +31,9 @@ def rows() -> dict[str, list[gt.Task]]:
     ]
     for batch in (1, 32):
         for network in ("resnet50", "mobilenet_v2"):
-            for dtype, layout in (("float32", "NCHW"), ("float16", "NHWC")):
-                found[f"{network}-{batch}-{dtype}"] = gt.load_tasks(network, batch=batch, dtype=dtype, layout=layout)
+            for name, keywords in types.items():
+                layout = "NHWC" if name.endswith("16") else "NCHW"
+                found[f"{network}-{batch}-{name}"] = gt.load_tasks(network, batch=batch, layout=layout, **keywords)
     return found
 
 
@@ -55,6 +58,9 @@ def main() -> None:
     count_gpus()
     for name in arguments.rows:
         tasks = every_row[name]
+        if name.endswith(TF32.name) and not TF32.on_tensor_cores((info := Gpu().info).target.capability):
+            print(json.dumps({"row": name, "device": info.name, "absent": "this GPU has no TF32"}), flush=True)
+            continue
         gt.tune(tasks, arguments.records, time_limit=arguments.seconds, runner="cuda")
         compared = list(bench(tasks, arguments.records, RunnerOptions("cuda")))
         result = {"row": name, "device": compared[0].device, "total": totals(compared)}

@@ -23,6 +23,8 @@ GRACE_SECONDS = 5
 CLOSING_SECONDS = 20  # of a call, for the summary; and of a tuning step, to start and to save
 SHORTEST_TUNING = 60
 UNFINISHED = "unfinished"
+NETWORKS = ("resnet50", "mobilenet_v2")
+TYPES = ("float16", "float32", "bfloat16", "tf32")
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,11 @@ def steps(folder: Path, source: str) -> dict[str, Step]:
         **({} if Path(source).suffix else main_job(32)),
         **row("dense-float32", 30, 50),
         **row("dense-float16", 30, 50),
-        "tests": Step(180, [*tests, *parallel, "-k", "not each_failure"]),
+        "variants": Step(240, [*tests, *parallel, "tests/test_templates.py"]),
+        "split-k": Step(90, [*tests, "tests/test_same_bits.py"]),
+        **row("dense-bfloat16", 30, 50),
+        **row("dense-tf32", 30, 50),
+        "tests": Step(180, [*tests, *parallel, "-k", "not (each_failure or test_templates.py or test_same_bits.py)"]),
         "fault-recovery": Step(60, [*tests, "tests/test_runners.py", "-k", "each_failure"]),
         **row("copy-dense", 20, 60),
         **row("copy-add", 10, 60),
@@ -67,9 +73,11 @@ def steps(folder: Path, source: str) -> dict[str, Step]:
         "call-overhead": Step(20, ["benchmarks/call_overhead.py"]),
         "compiled-resnet50": Step(240, ["benchmarks/patched_resnet50.py", "--records", kernels, "--compile"], "export"),
     }
-    for batch in (1, 32):
-        for name in ("resnet50-{}-float16", "mobilenet_v2-{}-float32", "mobilenet_v2-{}-float16"):
-            found |= row(name.format(batch), 150, 90 if batch == 1 else 180)
+    for dtype in TYPES:
+        for batch in (1, 32):
+            for network in NETWORKS:
+                if (network, dtype) != ("resnet50", "float32"):  # the main job
+                    found |= row(f"{network}-{batch}-{dtype}", 150, 90 if batch == 1 else 180)
     return found
 
 
@@ -159,7 +167,7 @@ def work_through(every: dict[str, Step], folder: Path, seconds: float, only: lis
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--minutes", type=float, default=8, help="for this call (default 8); 90 are enough for all")
+    parser.add_argument("--minutes", type=float, default=8, help="for this call (default 8); 150 are enough for all")
     parser.add_argument(
         "--only", nargs="+", choices=steps(Path(), ""), metavar="STEP", help="run just these, anew: %(choices)s"
     )

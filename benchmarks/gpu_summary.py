@@ -16,6 +16,8 @@ UNMEASURED = "unmeasured"
 
 def ratios(output: dict[str, Any]) -> str:
     """Of a bench, or of a row of against_vendor.py."""
+    if "absent" in output:
+        return str(output["absent"])
     total = output["total"]
     if not total["tuned"] or not (baseline := output.get("copy") or total["vendor"]):
         return UNMEASURED
@@ -54,15 +56,19 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
     for batch, aim in ((1, "1.3×"), (32, "1.0×")):
         steps = {f"{source} float32": f"bench-{batch}"} | {
             f"{network} {dtype}": f"{network}-{batch}-{dtype}"
-            for network, dtype in (("resnet50", "float16"), ("mobilenet_v2", "float32"), ("mobilenet_v2", "float16"))
+            for network in ("resnet50", "mobilenet_v2")
+            for dtype in ("float32", "float16", "bfloat16", "tf32")
+            if (network, dtype) != ("resnet50", "float32")
         }
         found += [
             (f"{what}, batch {batch}", "cuDNN's best call and layout", aim, measured(s)) for what, s in steps.items()
         ]
     return [
         *found,
-        ("dense 4096³ float32", "cuBLAS with TF32 off", "0.95×", measured("dense-float32")),
-        ("dense 4096³ float16", "cuBLAS", "0.85× on a V100, 0.6× on Hopper", measured("dense-float16")),
+        ("dense 4096³ float32", "cuBLAS with TF32 off", "0.95× on a V100", measured("dense-float32")),
+        ("dense 4096³ float16", "cuBLAS", "0.93× on a V100, 0.6× on Hopper", measured("dense-float16")),
+        ("dense 4096³ bfloat16", "cuBLAS", "0.9× on an A100, 0.6× on Hopper", measured("dense-bfloat16")),
+        ("dense 4096³ tf32", "cuBLAS with TF32 on", "0.9× on an A100, 0.6× on Hopper", measured("dense-tf32")),
         ("ResNet-50's two poolings, batch 32", "PyTorch's best call and layout", "1.0×", measured("pooling")),
         ("dense with at most 16 rows", "a device copy's bandwidth", "0.85×", measured("copy-dense")),
         ("a broadcast-add of 256 MB", "a device copy's bandwidth", "0.95×", measured("copy-add")),
