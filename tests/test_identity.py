@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 from draws import VARIANTS
-from support import ADD, DENSE, ROOT, Scale, assert_close, built_in, column
+from support import ADD, DENSE, ROOT, Scale, assert_close, built_in, column, random_inputs
 
 import gputune as gt
 from gputune.core.activation import ACTIVATIONS
@@ -46,8 +46,10 @@ def edit(tmp_path, monkeypatch):
 
 @pytest.fixture
 def records(tmp_path):
-    """Eight trials each of CONV and CLASSIFIER, by the first release."""
-    return shutil.copy(RELEASED / "network.h5", tmp_path)
+    """Eight trials each of CONV and CLASSIFIER."""
+    for workload in (CONV, CLASSIFIER):
+        gt.tune(workload, tmp_path / "records.h5", 8, strategy="replay-func", runner="offline")
+    return tmp_path / "records.h5"
 
 
 def prints(workload, target="a100"):
@@ -61,25 +63,25 @@ def counted(records, workload):
 def test_a_new_field_renames_nothing_while_it_has_its_default():
     @dataclass(frozen=True)
     class Later(gt.Dense):
-        precision: str | None = None
+        sparsity: str | None = None
 
     later = Later(DENSE.input, DENSE.weight, bias=True, activation="relu")
     assert (later.name, prints(later)) == (DENSE.name, prints(DENSE)) and later.name == "dense_24x40_36x40_566187bf7a"
-    assert replace(later, precision="tf32").name != DENSE.name
+    assert replace(later, sparsity="2:4").name != DENSE.name
 
 
 @pytest.mark.parametrize(
     ("file", "old", "new", "changed"),
     [
         ("cores/common.cuh", "#define UNROLL", "// a remark\n\n/* and\nanother */ #define   UNROLL", set()),
-        ("cores/hardware_mma.cuh", "ldmatrix.sync", "ldmatrix .sync", {"mma", "mma_repacked"}),
+        ("cores/hardware_mma.cuh", "ldmatrix.sync", "ldmatrix .sync", {"mma", "mma_repacked", "mma_stem"}),
         ("cores/float32.cuh", "float;", "float; using other_t = int;", set()),
         ("ops/conv2d.cu", "index >= K * FILTERS", "index > K * FILTERS", {"wmma_repacked", "mma_repacked"}),
         ("ops/conv2d_first_layer.cu", "i += THREADS", "i += 1", {"first_layer"}),
         (
-            "cores/gemm_entries.cuh",
-            "+= share.get(i)",
-            "-= share.get(i)",
+            "cores/split.cuh",
+            "+= sums.get(v)",
+            "-= sums.get(v)",
             {"wmma", "mma", "wmma_repacked", "mma_repacked"},
         ),
     ],
@@ -104,15 +106,15 @@ def test_a_changed_activation_restarts_only_its_own_released_records(monkeypatch
 
 
 def test_a_changed_grid_restarts_its_variant_and_no_other(records, monkeypatch):
-    assert counted(records, CLASSIFIER) == 8
+    kept = sum('"simt"' in config for config in column(records, "config")[-8:])
+    assert counted(records, CLASSIFIER) == 8 > kept > 0
     blocks = Gemv._blocks
     monkeypatch.setattr(Gemv, "_blocks", lambda self, config: blocks(self, config) + 1)
     forget()
     try:
-        assert (counted(records, CLASSIFIER), counted(records, CONV)) == (3, 8)
-        # None of those three ever led, so none has its source in the records.
+        assert (counted(records, CLASSIFIER), counted(records, CONV)) == (kept, 8)
         assert gt.tune(CLASSIFIER, records, 0, runner="offline").tasks[0].config["variant"] == "simt"
-        assert gt.tune(CLASSIFIER, records, 5, runner="offline").new_trials == 2
+        assert gt.tune(CLASSIFIER, records, kept + 2, runner="offline").new_trials == 2
     finally:
         monkeypatch.undo()
         forget()
@@ -136,12 +138,13 @@ def test_a_comment_restarts_nothing_and_an_edit_leaves_what_was_tuned(records, e
     assert result.new_trials == 2 and result.tasks[0].config == match.config
 
 
-def test_carrying_records_over_happens_once_and_merges_cleanly(records, tmp_path, cli):
-    shown, other = cli("show", records, "--json")[1], shutil.copy(records, tmp_path / "other.h5")
+def test_carrying_records_over_happens_once_and_merges_cleanly(tmp_path, cli):
+    records, other = (shutil.copy(RELEASED / "records.h5", tmp_path / name) for name in ("one.h5", "other.h5"))
+    shown, rows = cli("show", records, "--json")[1], len(column(records, "id"))
     for path in (records, records, other):
-        assert gt.tune([CONV, CLASSIFIER], path, 16, runner="offline").new_trials == 0
+        assert gt.tune(ADD, path, 3, runner="offline").new_trials == 0
     gt.merge([other], records)
-    assert len(column(records, "id")) == 32 and cli("show", records, "--json")[1] == shown
+    assert len(column(records, "id")) == rows + 3 and cli("show", records, "--json")[1] == shown
 
 
 @pytest.mark.parametrize(("op", "variant"), [pair for pair in VARIANTS if pair in released.FINGERPRINTS])
@@ -155,19 +158,24 @@ def test_a_users_template_keeps_its_released_fingerprint():
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_released_samples_resume_export_and_look_up_as_exact(tmp_path):
-    path = shutil.copy(RELEASED / "records.h5", tmp_path)
-    result = gt.tune([ADD, DENSE], path, 6, runner="offline")
-    expected = json.loads((RELEASED / "expected.json").read_text())["tasks"][:2]
-    assert result.new_trials == 0 and [task.config for task in result.tasks] == [task["config"] for task in expected]
-    gt.export(path, tmp_path / "kernels")
+def test_the_released_samples_export_and_run_as_they_were_tuned(tmp_path):
+    gt.export(RELEASED / "records.h5", tmp_path / "kernels")
     for old in (RELEASED / "export").glob("*.cu"):
         assert (tmp_path / "kernels" / old.name).read_bytes() == old.read_bytes()
-    for loaded in (RELEASED / "export", RELEASED / "records.h5", path, tmp_path / "kernels"):
+    for loaded in (RELEASED / "export", RELEASED / "records.h5", tmp_path / "kernels"):
+        lib = gt.load(loaded, "offline", strict=True)
         for workload in (ADD, DENSE):
-            match = gt.load(loaded, "offline", strict=True).lookup(workload)
-            assert (match.found, match.template_changed) == ("exact", False)
-    assert gt.tune([ADD, DENSE], path, 8, runner="offline").new_trials == 2
+            match, inputs = lib.lookup(workload), random_inputs(workload)
+            assert (match.found, match.template_changed) == ("exact", workload is DENSE)
+            assert_close(lib.bind(workload)(*inputs.values()), workload.reference(inputs))
+
+
+def test_released_records_resume_where_the_kernel_is_the_same_and_else_seed_the_search(tmp_path):
+    path = shutil.copy(RELEASED / "records.h5", tmp_path)
+    expected = [task["config"] for task in json.loads((RELEASED / "expected.json").read_text())["tasks"][:2]]
+    add, dense = (gt.tune(workload, path, 3, runner="offline") for workload in (ADD, DENSE))
+    assert (add.new_trials, dense.new_trials, add.tasks[0].config) == (0, 3, expected[0])
+    assert expected[1] in [json.loads(config) for config in column(path, "config")[-3:]]
 
 
 @pytest.mark.filterwarnings("error::gputune.UntunedWarning")

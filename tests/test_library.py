@@ -11,6 +11,7 @@ from support import DENSE, assert_close, built_in, random_inputs, to_device, to_
 
 import gputune as gt
 from gputune.backend import gpu
+from gputune.core.kernel import ARRIVALS
 from gputune.templates.built_in import BuiltInKernel
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
@@ -178,7 +179,7 @@ def test_per_thread_streams_have_scratch_of_their_own_which_a_graph_keeps(cuda):
     program, scratch, both = kernel.program, set(), threading.Barrier(2)
     launcher = program.launcher
     program.launcher = lambda launch, arrays: (
-        scratch.add(arrays[launch.args.index("partials")].data.ptr),
+        scratch.add(arrays[launch.args.index(ARRIVALS)].data.ptr),
         launcher(launch, arrays),
     )
 

@@ -49,7 +49,7 @@ def test_the_contract(op, variant):
     assert workload.name.isidentifier() and workload.describe().startswith(op) and min(workload.sizes()) > 0
     assert {b.name: b.shape for b in kernel.buffers if b.role in ("input", "output")} == workload.shapes
     assert operator.default() in operator.space() and operator.estimate(config) >= operator.roofline() > 0
-    assert len(operator.work(config)) == sum(not launch.once for launch in kernel.launches)
+    assert len(operator.work(config)) == len(kernel.computing)
     assert f"{variant}=" in operator.fingerprint and operator.smaller()[0].problem(config) is None
     cases = operator.cases()
     assert len(cases) >= 2 and jobs.check_on_host(operator, config, 60).startswith("cpu")
@@ -60,7 +60,7 @@ def assert_vendor_agrees(workload, case):
     torch = pytest.importorskip("torch")
 
     def tensor(name, array):
-        return torch.from_numpy(array).double().permute(workload.pytorch_axes(name) or tuple(range(array.ndim)))
+        return torch.from_numpy(array.astype(float)).permute(workload.pytorch_axes(name) or tuple(range(array.ndim)))
 
     calls = [call for label, call in workload.vendor_calls(torch) if "cudnn" not in label]
     assert calls

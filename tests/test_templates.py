@@ -58,7 +58,7 @@ def test_any_valid_config_is_right(op, variant, seed, gpu):
         (op, variant, target)
         for op, variant in VARIANTS
         for target in ("v100", "a100", "h100")
-        if target != "v100" or variant[:3] != "mma"
+        if not variant.startswith("mma" if target == "v100" else "volta")
     ],
 )
 def test_each_variant_compiles_for_each_architecture(op, variant, target):
@@ -95,7 +95,7 @@ def test_defaults_are_valid_for_any_shape_on_any_target():
         for target in TARGETS.values():
             operator = built_in(workload, target)
             default = operator.default()
-            assert not default["variant"].startswith("mma")
+            assert not default["variant"].startswith(("mma", "volta"))
             assert operator.problem(default) is None
             assert launch_problem(operator.render(default), target) is None
             assert operator.estimate(default) >= operator.roofline() > 0
@@ -185,15 +185,25 @@ def test_spaces_hold_the_default_and_the_variants_that_suit():
         assert operator.default() in space and len(space.configs()) < 20_000
         return {config["variant"] for config in space.configs()}, space.knobs
 
-    assert variants(gt.Dense((4, 1000), (1000, 1000), "float16"))[0] == {"gemv", "wmma"}
+    assert variants(gt.Dense((4, 1000), (1000, 1000), "float16"))[0] == {"gemv", "wmma", "volta"}
     names, knobs = variants(gt.Dense((512, 512), (512, 512), "float16"), "a100")
     assert names == {"wmma", "mma"} and max(knobs["stages"]) > 2
     assert max(variants(gt.Dense((512, 512), (512, 512)))[1]["stages"]) == 2
     assert "first_layer" in variants(gt.load_tasks("resnet18")[0].workload)[0]
-    assert {"winograd2", "winograd4"} < variants(gt.load_tasks("resnet18")[1].workload)[0]
+    assert "volta_stem" in variants(gt.load_tasks("resnet18", dtype="float16")[0].workload)[0]
+    assert variants(gt.Dense((512, 512), (512, 512), "bfloat16"), "t4")[0] == {"simt"}
+    assert variants(gt.Dense((512, 512), (512, 512), precision="tf32"), "a100")[0] == {"simt", "mma"}
+    assert {"winograd2", "winograd4", "winograd2_fused", "winograd4_fused"} < variants(gt.load_tasks("resnet18")[1].workload)[0]
     assert variants(gt.load_tasks("mobilenet_v2")[1].workload)[0] == {"depthwise"}
 
 
 def test_the_roofline_counts_only_inputs_that_are_read():
     strided = built_in(gt.Conv2d((1, 8, 400, 400), (1, 8, 1, 1), stride=4))
     assert math.isclose(strided.roofline(), 4 * (9 * 100 * 100 + 8) / 900e9)
+
+
+@pytest.mark.parametrize("variant", ["wmma", "volta"])
+def test_inspect_says_that_it_cannot_count_wmmas_conflicts(variant):
+    operator = built_in(gt.Dense((64, 64), (64, 64), "float16"))
+    [launch] = inspect_kernel(operator.render(operator.default() | {"variant": variant}), TARGETS["v100"])
+    assert any("WMMA" in note for note in launch["notes"]) == (variant == "wmma")

@@ -84,12 +84,14 @@ def _wave_cycles(work: Work, target: Target, blocks: int) -> float:
     exposed = (bool(work.prefetch) + work.serial_trips) * MEMORY_CYCLES
 
     per_scheduler = math.ceil(warps / SCHEDULERS)
+    # SMs with no block leave their share of L2's bandwidth to the others.
+    cache_rate = min(SM_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE * max(1, target.sms / work.blocks))
     return exposed / blocks + _bottleneck(
         alone + exposed * (1 - 1 / blocks),
         per_scheduler * arithmetic,
         per_scheduler * issue,
         warps * (work.load_store_cycles + spills),
-        blocks * work.cache_bytes / L2_BYTES_PER_CYCLE,
+        blocks * work.cache_bytes / cache_rate,
     )
 
 

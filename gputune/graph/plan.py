@@ -169,9 +169,9 @@ class _Builder:
         for step, launch in zip(steps, kernel.launches, strict=True):
             if not launch.clears:
                 (self.setup if launch.once and ahead else self.steps).append(step)
-            elif (shape := next(b.shape for b in kernel.buffers if b.name == ARRIVALS)) > (
-                self.values[self.counters].shape or ()
-            ):
+                continue
+            shape = next(b.shape for b in kernel.buffers if b.name == ARRIVALS)
+            if shape > (self.values[self.counters].shape or ()):
                 self.values[self.counters], self.clearing = Value(shape, "int32"), [step]
 
     def _add_matmul(self, node: Node) -> None:

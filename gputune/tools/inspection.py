@@ -13,6 +13,7 @@ from gputune.core.target import Target
 from gputune.core.trial import TrialError
 
 T = TypeVar("T")
+UNCOUNTED = "bank conflicts of WMMA's own accesses; on a V100, loading an A whose depth is contiguous takes two passes"
 
 
 def inspect_kernel(kernel: Kernel, target: Target) -> list[dict[str, Any]]:
@@ -25,6 +26,7 @@ def inspect_kernel(kernel: Kernel, target: Target) -> list[dict[str, Any]]:
     module, no_module = _attempt(
         HostModule, kernel.source, [launch.entry for launch in kernel.launches], kernel.flags, True
     )
+    uncounted = UNCOUNTED if "wmma.load" in kernel.source else ""
     figures = []
     for launch in kernel.launches:
         usage = binary.usage[launch.entry]
@@ -45,7 +47,7 @@ def inspect_kernel(kernel: Kernel, target: Target) -> list[dict[str, Any]]:
                 "waves": math.prod(launch.grid) / (blocks * target.sms),
                 "traffic": traffic,
                 "main_loop": loop and asdict(loop) | {"length": loop.length},
-                "notes": [note for note in (no_listing, no_traffic) if note],
+                "notes": [note for note in (no_listing, no_traffic, uncounted) if note],
             }
         )
     return figures

@@ -114,6 +114,7 @@ class Tiling:
         share = self.block_m * self.block_n / self.threads
         moved = 2 * share * (self.slices - 1 + (self.split_k > 1))
         multiplies = self.sums * depth / self.slices
+        serial_trips, tail_cycles = self._waits_after_loop()
         return Work(
             blocks=self.blocks * self.split_k,
             threads=self.threads,
@@ -127,8 +128,8 @@ class Tiling:
             load_store_cycles=passes + finishing[1] + moved,
             trips=tiles,
             prefetch=self.stages - 1 + self.ahead - 1,
-            serial_trips=0 if self.reads_early or self.split_k > 1 else self.writing.batches,
-            tail_cycles=self._tail_cycles(),
+            serial_trips=serial_trips,
+            tail_cycles=tail_cycles,
             barriers=tiles * (2 if self.stages == 1 else 1) + 2 * (self.slices > 1) + 2 * (self.split_k > 1),
         )
 
@@ -136,13 +137,14 @@ class Tiling:
         """Of split_k, as many as the registers can have in flight."""
         return max(count for count in range(1, max(1, 64 // self.sums) + 1) if self.split_k % count == 0)
 
-    def _tail_cycles(self) -> float:
-        """A fence and the counter, and then the last block reads every share by itself."""
+    def _waits_after_loop(self) -> tuple[float, float]:
+        """The round trips of an average block, and the cycles by which the launch's last block takes longer."""
         if self.split_k == 1:
-            return 0
-        trips = 3 + self.split_k // self._shares_at_once() + max(0, self.writing.batches - 1)
-        shares: int = 4 * self.block_m * self.block_n * self.split_k
-        return trips * analytic.L2_CYCLES + shares / analytic.SM_BYTES_PER_CYCLE
+            return 0 if self.reads_early else self.writing.batches, 0
+        # Every block waits for two fences and the counter. The last of each tile then reads every share by itself.
+        trips = self.split_k // self._shares_at_once() + max(0, self.writing.batches - 1)
+        adding = trips * analytic.L2_CYCLES + 4 * self.block_m * self.block_n * self.split_k / analytic.SM_BYTES_PER_CYCLE
+        return (3 * analytic.L2_CYCLES + adding / self.split_k) / analytic.MEMORY_CYCLES, adding * (1 - 1 / self.split_k)
 
     def _operand_traffic(self) -> float:
         """DRAM bytes: each operand once if L2 holds B, or else the rows and columns of each wave of blocks."""

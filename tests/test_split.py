@@ -1,0 +1,59 @@
+"""A depth that is split over blocks: its counters, and the order of its sums."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import assert_close, built_in, random_inputs, to_device
+
+import gputune as gt
+from gputune.backend.host.device import HostModule
+from gputune.core.kernel import ARRIVALS
+from gputune.graph.plan import LaunchStep
+
+pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
+DEEP = gt.Dense((40, 1024), (40, 1024), bias=True, activation="relu")
+
+
+@pytest.mark.parametrize(("dtype", "variant"), [("float32", "simt"), ("float16", "wmma"), ("float16", "volta")])
+def test_any_scratch_and_any_order_of_blocks_give_the_same_bits(dtype, variant):
+    operator = built_in(dense := replace(DEEP, dtype=dtype))
+    kernel = operator.render(operator.default() | {"variant": variant, "split_k": 4, "split_warps": 2, "block_k": 32})
+    module, results = HostModule(kernel.source, [launch.entry for launch in kernel.launches]), set()
+    for dirt, backwards in ((0, False), (3, True), (-1, True)):
+        arrays = {b.name: np.full(b.shape, dirt, b.dtype) for b in kernel.buffers} | random_inputs(dense)
+        for launch in [*kernel.launches, *kernel.computing]:
+            module.launch(launch, [arrays[name] for name in launch.args], backwards)
+            assert not arrays[ARRIVALS].any()
+        results.add(arrays["y"].tobytes())
+    assert len(results) == len(kernel.computing) == 1
+    assert_close(arrays["y"], dense.reference({name: array.astype(float) for name, array in arrays.items()}))
+
+
+def test_a_bound_kernel_clears_its_counters_once(runner):
+    inputs = {name: to_device(runner, array) for name, array in random_inputs(DEEP).items()}
+    kernel, clears = gt.load(None, runner).bind(DEEP), []
+    launcher = kernel.program.launcher
+    kernel.program.launcher = lambda launch, arrays: (clears.append(launch.clears), launcher(launch, arrays))
+    assert_close(kernel(*inputs.values()), DEEP.reference(random_inputs(DEEP)))
+    assert_close(kernel(*inputs.values()), DEEP.reference(random_inputs(DEEP)))
+    assert clears == [True, False, False]
+
+
+def test_one_clear_serves_all_of_a_plans_layers(runner, tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    from onnx_models import Builder, onnx_runtime
+
+    from gputune.deploy import model
+
+    net, y, plans = Builder(x=[20, 512]), "x", []
+    for features, depth in ((512, 512), (640, 512), (24, 640)):
+        y = net.Gemm(y, net.random(features, depth) / 16, transB=1)
+    path, inputs, build = net.save(tmp_path / "m.onnx", y), {"x": net.random(20, 512)}, model.build_plan
+    monkeypatch.setattr(model, "build_plan", lambda *args: plans.append(build(*args)) or plans[-1])
+    network = gt.load(None, runner).model(path)
+    for _ in range(2):
+        assert_close(network.run(inputs)[0], onnx_runtime(path, inputs)[0])
+    clear, *layers = (step.launch for step in plans[0].steps if isinstance(step, LaunchStep))
+    assert [launch.grid[1] > 1 and clear.args[0] in launch.args for launch in layers] == [True] * 3
+    assert plans[0].buffers[clear.args[0]].value.shape == (max(launch.grid[0] for launch in layers),)
