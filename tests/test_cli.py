@@ -121,7 +121,8 @@ def test_inspect(cli, net):
         launch["registers"] > 16 and launch["spill_bytes"] == 0 and 0 < launch["occupancy"] <= 1 and launch["waves"] > 0
     )
     assert launch["traffic"]["bank_conflicts"] == 0 < launch["traffic"]["shared_requests"]
-    assert launch["notes"] if launch["main_loop"] is None else launch["main_loop"]["mix"]["FFMA"] == 16 * 4 * 4
+    products = 16 * 4 * 4 * task["config"].get("ahead", 1)  # the loop is unrolled over the tiles in flight
+    assert launch["notes"] if launch["main_loop"] is None else launch["main_loop"]["mix"]["FFMA"] == products
     output = cli("inspect", net, "--source")[1]
     assert all(word in output for word in ("roofline", "occupancy", "bank conflicts", "__global__"))
 
