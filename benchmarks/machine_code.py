@@ -17,6 +17,7 @@ WORKLOADS = {
     "dense 4096³ float16": (gt.Dense((4096, 4096), (4096, 4096), "float16"), "HMMA"),
 }
 SAMPLES = 240
+BLOCK_KNOBS = ("block_m", "block_n", "block_tiles", "block_filters", "block_k")
 
 
 def main_loops() -> None:
@@ -30,7 +31,7 @@ def main_loops() -> None:
         if (loop := main["main_loop"]) is None:
             raise SystemExit("; ".join(main["notes"]))
         cells = [
-            f"{config['variant']} {config['block_m']}×{config['block_n']}×{config['block_k']}, "
+            f"{config['variant']} {'×'.join(str(config[knob]) for knob in BLOCK_KNOBS if knob in config)}, "
             f"{main['registers']} registers",
             f"{loop['mix'][opcode] / loop['length']:.1%} {opcode}",
             sum(launch["spill_bytes"] for launch in launches),
@@ -43,7 +44,7 @@ def main_loops() -> None:
 def build_sample(seed: int) -> tuple[bool, bool, int]:
     """Whether a random config of a random layer builds, whether it spills, and the size of its space."""
     rng = random.Random(seed)
-    options: dict[str, Any] = {"batch": rng.choice((1, 32)), "dtype": rng.choice(("float32", "float16"))}
+    options: dict[str, Any] = {"batch": rng.choice((1, 32)), "dtype": rng.choice(("float32", "float16", "bfloat16"))}
     network = rng.choice(("resnet50", "mobilenet_v2", "bert_base"))
     options |= {} if network == "bert_base" else {"layout": rng.choice(("NCHW", "NHWC"))}
     workload, target = rng.choice(gt.load_tasks(network, **options)).workload, rng.choice(list(TARGETS.values()))

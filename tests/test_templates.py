@@ -193,7 +193,9 @@ def test_spaces_hold_the_default_and_the_variants_that_suit():
     assert "volta_stem" in variants(gt.load_tasks("resnet18", dtype="float16")[0].workload)[0]
     assert variants(gt.Dense((512, 512), (512, 512), "bfloat16"), "t4")[0] == {"simt"}
     assert variants(gt.Dense((512, 512), (512, 512), precision="tf32"), "a100")[0] == {"simt", "mma"}
-    assert {"winograd2", "winograd4", "winograd2_fused", "winograd4_fused"} < variants(gt.load_tasks("resnet18")[1].workload)[0]
+    assert {"winograd2", "winograd4", "winograd2_fused", "winograd4_fused"} < variants(
+        gt.load_tasks("resnet18")[1].workload
+    )[0]
     assert variants(gt.load_tasks("mobilenet_v2")[1].workload)[0] == {"depthwise"}
 
 

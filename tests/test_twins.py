@@ -87,7 +87,11 @@ def test_bfloat16_conversions_round_like_ml_dtypes():
         floats = np.concatenate([(exact.view(np.uint32) + low).view(np.float32) for low in (0, 0x7FFF, 0x8000, 0x8001)])
         expected = floats.astype(ml_dtypes.bfloat16).astype(np.float32)
     body = f"for (int i = t; i < {floats.size}; i += 32) {{ Vec<scalar_t, 2> v = {{}}; v.set(1, p0[i]); p0[i] = v.get(1); }}"
-    launch(body, floats, prelude=expand("cores/hardware.cuh") + "template <class T, int N> struct Vec;\n" + expand("cores/bfloat16.cuh"))
+    launch(
+        body,
+        floats,
+        prelude=expand("cores/hardware.cuh") + "template <class T, int N> struct Vec;\n" + expand("cores/bfloat16.cuh"),
+    )
     assert np.array_equal(floats, expected, equal_nan=True)
 
 

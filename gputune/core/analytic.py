@@ -43,8 +43,8 @@ class Work:
 
 
 def register_cap(threads: int) -> int:
-    """The most registers that each thread of such a block can have."""
-    return min(MAX_REGISTERS, REGISTERS_PER_SM // threads // 8 * 8)
+    """The most registers that each thread of such a block can have. Each scheduler has its own, for whole warps."""
+    return min(MAX_REGISTERS, REGISTERS_PER_SM // (SCHEDULERS * 32) // math.ceil(threads / (SCHEDULERS * 32)) // 8 * 8)
 
 
 def occupancy(work: Work, target: Target) -> int:

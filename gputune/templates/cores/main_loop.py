@@ -9,7 +9,7 @@ from gputune.templates.cores.tiling import slice_threads
 from gputune.templates.cores.writer import WRITES, request_pattern
 from gputune.templates.variant import Rule, ceil_div, widest
 
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)  # the V100's 80 SMs want multiples of 5
 
 
 def loop_knobs(product: Product, is_whole_layer: bool = True) -> dict[str, Sequence[Any]]:

@@ -52,14 +52,14 @@ struct Shares {
             store(dynamic_shared(), int(last));
         }
         __syncthreads();  // the verdict is in
-        return load<int>(dynamic_shared());
+        return warp_agrees(load<int>(dynamic_shared()));
     }
 
     // Its own share is read back too, or the order would depend on which block came last.
     DEVICE void add_blocks(float* partials) const {
         if (!in_first_slice()) return;
         UNROLL for (int i = 0; i < WarpCore::SUMS; ++i) core.sum(i) = 0.0f;
-        _Pragma("unroll 1") for (int first = 0; first < SPLIT_K; first += SHARES_AT_ONCE) {
+        _Pragma("unroll 3") for (int first = 0; first < SPLIT_K; first += SHARES_AT_ONCE) {
             const Vector* own = own_in(partials) + first * SIZE;
             UNROLL for (int split = 0; split < SHARES_AT_ONCE; ++split)
                 UNROLL for (int i = 0; i < VECS; ++i)

@@ -134,8 +134,9 @@ class Tiling:
         )
 
     def _shares_at_once(self) -> int:
-        """Of split_k, as many as the registers can have in flight."""
-        return max(count for count in range(1, max(1, 64 // self.sums) + 1) if self.split_k % count == 0)
+        """Of split_k, as many as fit in the registers that the loop has left free."""
+        most = max(1, (self.registers() - 20) // self.sums - 1)
+        return max(count for count in range(1, most + 1) if self.split_k % count == 0)
 
     def _waits_after_loop(self) -> tuple[float, float]:
         """The round trips of an average block, and the cycles by which the launch's last block takes longer."""
@@ -143,8 +144,12 @@ class Tiling:
             return 0 if self.reads_early else self.writing.batches, 0
         # Every block waits for two fences and the counter. The last of each tile then reads every share by itself.
         trips = self.split_k // self._shares_at_once() + max(0, self.writing.batches - 1)
-        adding = trips * analytic.L2_CYCLES + 4 * self.block_m * self.block_n * self.split_k / analytic.SM_BYTES_PER_CYCLE
-        return (3 * analytic.L2_CYCLES + adding / self.split_k) / analytic.MEMORY_CYCLES, adding * (1 - 1 / self.split_k)
+        adding = (
+            trips * analytic.L2_CYCLES + 4 * self.block_m * self.block_n * self.split_k / analytic.SM_BYTES_PER_CYCLE
+        )
+        return (3 * analytic.L2_CYCLES + adding / self.split_k) / analytic.MEMORY_CYCLES, adding * (
+            1 - 1 / self.split_k
+        )
 
     def _operand_traffic(self) -> float:
         """DRAM bytes: each operand once if L2 holds B, or else the rows and columns of each wave of blocks."""

@@ -31,3 +31,6 @@ DEVICE void trade_pairs(float (&run)[4], const float* low, const float* high, bo
         run[2 + i] = upper ? high[i] : theirs;
     }
 }
+
+// For a condition that all of a warp's lanes agree on. Unless ptxas can see that, each later shuffle gets a slow path.
+DEVICE bool warp_agrees(bool condition) { return __shfl_sync(0xffffffffu, int(condition), 0); }

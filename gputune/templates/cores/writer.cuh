@@ -44,7 +44,7 @@ struct Source {
     DEVICE void drain(Emit emit) const {
         constexpr int VEC = WHOLE_IMAGES ? 1 : WarpCore::RUN;
         __syncthreads();  // shared memory is free for the sums
-        if (in_first_slice())
+        if (SPLIT_WARPS == 1 || warp_agrees(in_first_slice()))
             core.drain([&](int r, const float* sums) {
                 const Spot at = core.spot(r);
                 UNROLL for (int i = 0; i < WarpCore::RUN; i += VEC) {
@@ -77,7 +77,7 @@ struct Source {
     template <class Emit>
     DEVICE void drain(Emit emit) const {
         if (WarpCore::STAGING_BYTES) __syncthreads();  // every warp is done with the operands
-        if (has_work()) core.drain(emit);
+        if (SPLIT_WARPS == 1 || warp_agrees(has_work())) core.drain(emit);
     }
 };
 

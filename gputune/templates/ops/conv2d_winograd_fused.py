@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gputune.core.analytic import Work, register_cap
+from gputune.core.analytic import LONE_WARP_ISSUE_CYCLES, MEMORY_CYCLES, Work, register_cap
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.space import Config
 from gputune.templates.ops.conv2d_winograd import WinogradBase
@@ -84,6 +84,8 @@ class FusedWinograd(WinogradBase):
         lines = 32 / depth if conv.channels_last else max(self.tile + 1, 32 / tiles)
         items, written = tiles * filters / threads, self.tile**2 * (1 + conv.residual)
         fetched = 4 * depth * (points * filters + tiles * self.tile * (self.tile + 2))
+        # The other warps wait at the barrier while a few transform the patches.
+        transforming = chunks * (points + transform) * LONE_WARP_ISSUE_CYCLES
         work = Work(
             blocks=self._blocks(config),
             threads=threads,
@@ -106,7 +108,7 @@ class FusedWinograd(WinogradBase):
             + items * (points + 2 * written),
             trips=chunks,
             prefetch=1,
-            serial_trips=math.ceil(items / 2) * (conv.bias or conv.residual),
+            serial_trips=math.ceil(items / 2) * (conv.bias or conv.residual) + transforming / MEMORY_CYCLES,
             barriers=2 * chunks + 1,
         )
         return [work]

@@ -40,7 +40,7 @@ class Gemv(Variant):
         vectors = self.workload.depth // self.vec
         return [
             lambda team, depth: (team, depth) == (8, 1) or team * depth < 2 * vectors,
-            lambda features, depth: features * depth <= 16 and features * self.workload.rows <= 64,
+            lambda features, depth: features * depth <= 32 and features * self.workload.rows <= 64,
             lambda features: features <= self.workload.features,
         ]
 
