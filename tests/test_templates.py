@@ -47,7 +47,7 @@ def test_any_valid_config_is_right(op, variant, seed, gpu):
     operator, config = draw_case(
         random.Random(f"{op} {variant} {seed}"), op, variant, gpu.info.target if gpu else TARGETS["a100"]
     )
-    if config is None and gpu:
+    if gpu and variant not in operator.variants:
         pytest.skip(f"this GPU lacks {variant}")
     check(operator, config, gpu)
 

@@ -86,7 +86,8 @@ def test_bfloat16_conversions_round_like_ml_dtypes():
         exact = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
         floats = np.concatenate([(exact.view(np.uint32) + low).view(np.float32) for low in (0, 0x7FFF, 0x8000, 0x8001)])
         expected = floats.astype(ml_dtypes.bfloat16).astype(np.float32)
-    body = f"for (int i = t; i < {floats.size}; i += 32) {{ Vec<scalar_t, 2> v = {{}}; v.set(1, p0[i]); p0[i] = v.get(1); }}"
+    body = f"""Vec<scalar_t, 2> v = {{}};
+        for (int i = t; i < {floats.size}; i += 32) v.set(1, p0[i]), p0[i] = v.get(1);"""
     launch(
         body,
         floats,

@@ -1,5 +1,6 @@
 """The knobs of main_loop.cuh, and the rules that say which configs are valid and which have a chance."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -130,6 +131,11 @@ def _tile_pruning(product: Product) -> list[Rule]:
 
     def write_suits_output(block_n: int, write: str) -> bool:
         use, _ = request_pattern(product, "registers", block_n, widest(product.output.run, 4), (4, 4))
+        if write == "rows" and product.output.rows_follow and product.m * product.output.run % 4 == 0:
+            # Whole images are written better, unless they take more blocks.
+            step = product.step_n(block_n, "images")
+            if 4 <= product.output.run <= block_n and ceil_div(product.n, step) == ceil_div(product.n, block_n):
+                return False
         return use > 0.3 if write == "registers" else use < 0.8
 
     def sound_block(block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int) -> bool:
@@ -186,10 +192,10 @@ def _pipeline_pruning(product: Product) -> list[Rule]:
         even = tiles * block_k * split_k <= 1.15 * product.k
         # One block adds up all of a tile's shares, and a grid far too small for the GPU had better be split.
         short_tail = split_k * block_m * block_n <= 2**16
-        enough = blocks * split_k * 4 >= min(sms, product.blocks(32, 32) * ceil_div(product.k, 128))
-        return enough and (
-            split_k == 1 or (even and short_tail and tiles * block_k >= 32 and blocks * split_k <= 6 * sms)
-        )
+        enough = blocks * split_k * 2 >= min(sms, product.blocks(32, 32) * ceil_div(product.k, 128))
+        waves = blocks * split_k / sms
+        level = waves <= 1 or (waves <= 5 and waves >= 0.85 * math.ceil(waves))
+        return enough and (split_k == 1 or (even and short_tail and level and tiles * block_k >= 32))
 
     def stages_suit_depth(block_k: int, stages: int, split_k: int) -> bool:
         tiles = ceil_div(product.k, block_k * split_k)
