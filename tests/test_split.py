@@ -7,6 +7,7 @@ import pytest
 from support import assert_close, built_in, random_inputs, to_device
 
 import gputune as gt
+from gputune.backend import gpu
 from gputune.backend.host.device import HostModule
 from gputune.core.kernel import ARRIVALS
 from gputune.graph.plan import LaunchStep
@@ -57,3 +58,35 @@ def test_one_clear_serves_all_of_a_plans_layers(runner, tmp_path, monkeypatch):
     clear, *layers = (step.launch for step in plans[0].steps if isinstance(step, LaunchStep))
     assert [launch.grid[1] > 1 and clear.args[0] in launch.args for launch in layers] == [True] * 3
     assert plans[0].buffers[clear.args[0]].value.shape == (max(launch.grid[0] for launch in layers),)
+
+
+def test_an_interrupted_first_call_clears_again(runner):
+    inputs = {name: to_device(runner, array) for name, array in random_inputs(DEEP).items()}
+    kernel, clears = gt.load(None, runner).bind(DEEP), []
+    launcher = kernel.program.launcher
+
+    def interrupted(launch, arrays):
+        clears.append(launch.clears)
+        if len(clears) == 1:
+            raise KeyboardInterrupt
+        launcher(launch, arrays)
+
+    kernel.program.launcher = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        kernel(*inputs.values())
+    assert_close(kernel(*inputs.values()), DEEP.reference(random_inputs(DEEP)))
+    assert clears == [True, True, False]
+
+
+def test_scratch_that_a_capture_made_is_cleared_on_every_call(cuda):
+    inputs = [to_device("cuda", array) for array in random_inputs(DEEP).values()]
+    kernel, clears, y = gt.load(None, "cuda").bind(DEEP), [], to_device("cuda", np.zeros(DEEP.output, "f"))
+    launcher = kernel.program.launcher
+    kernel.program.launcher = lambda launch, arrays: (clears.append(launch.clears), launcher(launch, arrays))
+    with gpu.import_cupy().cuda.Stream() as stream:
+        stream.begin_capture()
+        kernel(*inputs, out=y)
+        stream.end_capture()
+        for _ in range(2):
+            assert_close(kernel(*inputs, out=y), DEEP.reference(random_inputs(DEEP)))
+    assert clears == [True, False] * 3

@@ -52,6 +52,21 @@ def test_any_valid_config_is_right(op, variant, seed, gpu):
     check(operator, config, gpu)
 
 
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("variant", [name for op, name in VARIANTS if op == "conv2d" and "winograd" not in name])
+def test_a_nan_reaches_just_the_windows_that_hold_it(variant, seed):
+    operator, config = draw_case(random.Random(f"nan {variant} {seed}"), "conv2d", variant, TARGETS["a100"])
+    conv, kernel, device = operator.workload, operator.render(config), HostDevice()
+    inputs = {name: np.ones(shape) for name, shape in conv.input_shapes.items()}
+    inputs["x"].flat[np.random.default_rng(seed).integers(inputs["x"].size, size=2)] = np.nan
+    arrays, launcher = {b.name: device.empty(b.shape, b.dtype) for b in kernel.buffers}, device.load(kernel)
+    for name, values in inputs.items():
+        arrays[name][...] = values
+    for launch in kernel.launches:
+        launcher(launch, [arrays[name] for name in launch.args])
+    assert np.array_equal(np.isnan(arrays["y"].astype(float)), np.isnan(conv.reference(inputs)))
+
+
 @pytest.mark.parametrize(
     ("op", "variant", "target"),
     [

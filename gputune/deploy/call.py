@@ -16,6 +16,7 @@ from gputune.deploy.arrays import ArrayLibraries, ArrayLibrary
 class _Scratch:
     arguments: dict[str, Any]
     arrays: object  # what keeps them alive
+    in_graph: bool  # made during a capture, so that another graph of the same memory pool may overwrite it
     is_clear: bool = False  # its counters are known to be zero
 
 
@@ -83,11 +84,11 @@ class Program:
                 for launch in self.kernel.launches:
                     if not (repack if launch.once else compute):
                         continue
-                    if scratch and launch.clears:
-                        if scratch.is_clear:
-                            continue
-                        scratch.is_clear = not library.is_capturing()  # a captured launch may never run
+                    if scratch and scratch.is_clear and launch.clears:
+                        continue
                     self.launcher(launch, [arguments[name] for name in launch.args])
+                    if scratch and launch.clears:  # a captured launch may never run
+                        scratch.is_clear = not (scratch.in_graph or library.is_capturing())
         except TrialError as error:
             raise Error(f"the kernel failed: {error}") from error
 
@@ -95,7 +96,8 @@ class Program:
         per_thread, key = stream == PER_THREAD_STREAM, (library, stream, with_packed)
         kept: Any = vars(self._thread_scratch) if per_thread else self._scratch
         if key not in kept:
-            kept[key] = _Scratch(*self.allocate(library, "scratch", *(["packed"] if with_packed else [])))
+            made = self.allocate(library, "scratch", *(["packed"] if with_packed else []))
+            kept[key] = _Scratch(*made, library.is_capturing())
         if per_thread and library.is_capturing():
             self._captured[id(kept[key])] = kept[key]  # the graph may outlive the thread
         scratch: _Scratch = kept[key]

@@ -31,6 +31,9 @@ struct Core {
         if constexpr (TF32) UNROLL for (int i = 0; i < 4; ++i) quarters[i] = round_to_tf32(quarters[i]);
     }
 
+    // Where a word of a fragment lies in its step.
+    DEVICE int depth_of(int word) const { return (word / 2 * 4 + warp.lane % 4) * (STEP_K / 8); }
+
     DEVICE void read(Fragment& f, const scalar_t* smem_a, const scalar_t* smem_b, int k) const {
         UNROLL for (int i = 0; i < TILES_M; ++i) read_tile<TileA>(f.a[i], smem_a, warp.m, 16 * i, k);
         UNROLL for (int j = 0; j < TILES_N; ++j) read_tile<TileB>(f.b[j], smem_b, warp.n, 16 * j, k);

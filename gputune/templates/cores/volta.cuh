@@ -66,6 +66,9 @@ struct Core {
         }
     }
 
+    // Where a word of a K-major fragment lies in its step.
+    DEVICE int depth_of(int word) const { return 2 * word; }
+
     DEVICE void read(Fragment& f, const f16* smem_a, const f16* smem_b, int k) const {
         UNROLL for (int i = 0; i < TILES_M; ++i) read_tile<TileA>(f.a[i], smem_a, own_a, 16 * i, k);
         UNROLL for (int j = 0; j < TILES_N; ++j) read_tile<TileB>(f.b[j], smem_b, own_b, 16 * j, k);

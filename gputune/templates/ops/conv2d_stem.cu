@@ -91,9 +91,13 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ packed, EPI
     __syncthreads();  // the patch and the weights are whole
 
     _Pragma("unroll 1") for (int r = 0; r < WINDOW_H; ++r, smem_x += PATCH_W * LANES, smem_w += BLOCK_K)
-        UNROLL for (int k = 0; k < BLOCK_K; k += WarpCore::STEP_K) {
+        UNROLL for (int k = 0; k < WINDOW_W * LANES; k += WarpCore::STEP_K) {
             WarpCore::Fragment fragment;
             core.read(fragment, CHANNELS_LAST ? smem_x : smem_w, CHANNELS_LAST ? smem_w : smem_x, k);
+            // The pixels past a window's end have weights of zero, which is not enough if one is infinite.
+            UNROLL for (int tile = 0; tile < WARP_PIXELS / 16; ++tile)
+                UNROLL for (int word = 0; word < 4; ++word)
+                    if (k + core.depth_of(word) >= WINDOW_W * LANES) (CHANNELS_LAST ? fragment.a[tile] : fragment.b[tile])[word] = 0;
             core.multiply(fragment);
         }
     if (!READS_EARLY) writer.read_batch(0);
