@@ -99,6 +99,13 @@ def test_defaults_are_right(workload, gpu):
     check(built_in(workload), built_in(workload).default(), gpu)
 
 
+@pytest.mark.parametrize(("width", "padding"), [(12, 1), (10, 1), (8, (1, 1, 0, 3)), (8, (1, 0, 1, 2))])
+@pytest.mark.parametrize("variant", ["winograd2_fused", "winograd4_fused"])
+def test_fused_winograd_is_right_with_and_without_wide_loads(variant, width, padding, gpu):
+    operator = built_in(gt.Conv2d((2, 11, 7, width), (20, 11, 3, 3), padding=padding, bias=True))
+    check(operator, {"variant": variant} | operator.variants[variant].probes()[0], gpu)
+
+
 def test_defaults_are_valid_for_any_shape_on_any_target():
     rng = random.Random(0)
     huge = [

@@ -68,7 +68,8 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ packed, EPI
     const Pixel corner(first_pixel);
     UNROLL for (int i = 0; i * THREADS < PIXELS; ++i) {
         const unsigned at = i * THREADS + threadIdx.x;
-        const index_t h = corner.h * STRIDE_H - PAD_TOP + int(at / PATCH_W), w = corner.w * STRIDE_W - PAD_LEFT + int(at % PATCH_W);
+        const index_t h = corner.h * STRIDE_H - PAD_TOP + int(at / PATCH_W);
+        const index_t w = corner.w * STRIDE_W - PAD_LEFT + int(at % PATCH_W);
         UNROLL for (int c = 0; c < CHANNELS; ++c)
             inputs[i][c] = load<Vec<scalar_t, 1>>(x + input_offset(corner.image, c, h, w), at < PIXELS && in_image(h, w));
     }
@@ -97,7 +98,8 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ packed, EPI
             // The pixels past a window's end have weights of zero, which is not enough if one is infinite.
             UNROLL for (int tile = 0; tile < WARP_PIXELS / 16; ++tile)
                 UNROLL for (int word = 0; word < 4; ++word)
-                    if (k + core.depth_of(word) >= WINDOW_W * LANES) (CHANNELS_LAST ? fragment.a[tile] : fragment.b[tile])[word] = 0;
+                    if (k + core.depth_of(word) >= WINDOW_W * LANES)
+                        (CHANNELS_LAST ? fragment.a[tile] : fragment.b[tile])[word] = 0;
             core.multiply(fragment);
         }
     if (!READS_EARLY) writer.read_batch(0);

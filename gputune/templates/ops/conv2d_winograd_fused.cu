@@ -5,14 +5,17 @@
 
 constexpr int POINTS = PATCH * PATCH, LANES_T = BLOCK_TILES / THREAD_TILES, LANES_F = BLOCK_FILTERS / THREAD_FILTERS;
 static_assert(THREADS == POINTS * LANES_T * LANES_F && LANES_T % 2 == 0, "the thread tiles must fill every point");
+static_assert(IN_W % X_VEC == 0 && (PAD_LEFT - 1) % X_VEC == 0, "the middle of a patch must be aligned");
 static_assert(FILTERS % W_VEC == 0, "a vector must not straddle two channels");
 
 // In shared memory: patches as [point][k][tile], weights as [point][k][filter], and at the end the products.
 // The paddings put what a warp touches at once in different banks.
 constexpr int PATCH_LINE = BLOCK_TILES + (CHANNELS_LAST ? 4 : 0);
 constexpr int PATCH_POINT = BLOCK_K * PATCH_LINE + 16, WEIGHT_POINT = BLOCK_K * BLOCK_FILTERS + 16;
-constexpr int PRODUCT_LINE = (CHANNELS_LAST ? BLOCK_FILTERS : BLOCK_TILES) + 4;
-constexpr int PRODUCT_POINT = (CHANNELS_LAST ? BLOCK_TILES : BLOCK_FILTERS) * PRODUCT_LINE;
+constexpr int PRODUCT_LINE = CHANNELS_LAST ? BLOCK_FILTERS : BLOCK_TILES;
+constexpr int PRODUCT_SKEW = CHANNELS_LAST || LANES_F < 4 ? 16 : 8;  // what eight lanes store of one line
+DEVICE constexpr int product_line(unsigned line) { return line * PRODUCT_LINE + line / 4 * PRODUCT_SKEW; }
+constexpr int PRODUCT_POINT = product_line(CHANNELS_LAST ? BLOCK_TILES : BLOCK_FILTERS);
 static_assert(4 * POINTS * (PATCH_POINT + WEIGHT_POINT) <= SHARED_BYTES && 4 * POINTS * PRODUCT_POINT <= SHARED_BYTES,
               "the launch must cover the operands and the products");
 
@@ -31,20 +34,34 @@ struct PatchLoader {
 
     int tile = CHANNELS_LAST ? threadIdx.x / BLOCK_K : threadIdx.x % BLOCK_TILES;
     int k = CHANNELS_LAST ? threadIdx.x % BLOCK_K : threadIdx.x / BLOCK_TILES;
-    Corner corner;
+    index_t offset;
+    unsigned inside = 0;  // a bit for each of the patch's rows, and then for each column
     float staged[PATCH][PATCH];
 
-    DEVICE PatchLoader(index_t first_tile) : corner(first_tile + tile) {}
+    DEVICE PatchLoader(index_t first_tile) {
+        const Corner corner(first_tile + tile);
+        const index_t top = corner.h - PAD_TOP, left = corner.w - PAD_LEFT;
+        offset = input_offset(corner.image, k, top, left);
+        UNROLL for (int i = 0; i < PATCH; ++i)
+            inside |= in_image(top + i, 0) << i | in_image(0, left + i) << (PATCH + i);
+        if (corner.image >= BATCH) inside = 0;
+    }
+
     static DEVICE bool has_work() { return COUNT == THREADS || threadIdx.x < COUNT; }
 
     DEVICE void fetch(const float* x, index_t first_k) {
         if (!has_work()) return;
-        const index_t top = corner.h - PAD_TOP, left = corner.w - PAD_LEFT;
-        const bool exists = corner.image < BATCH && (CHANNELS % BLOCK_K == 0 || first_k + k < CHANNELS);
-        x += input_offset(corner.image, first_k + k, top, left);
-        UNROLL for (int i = 0; i < PATCH; ++i)
-            UNROLL for (int j = 0; j < PATCH; ++j)
-                staged[i][j] = load<float>(x + input_offset(0, 0, i, j), exists && in_image(top + i, left + j));
+        const unsigned outside = CHANNELS % BLOCK_K == 0 || first_k + k < CHANNELS ? ~inside : ~0u;
+        x += offset + input_offset(0, first_k, 0, 0);
+        UNROLL for (int i = 0; i < PATCH; ++i) {
+            const auto exists = [&](int j) { return !(outside & (1 << i | 1 << (PATCH + j))); };
+            UNROLL for (int j = 0; j < PATCH; j += PATCH - 1)
+                staged[i][j] = load<float>(x + input_offset(0, 0, i, j), exists(j));
+            UNROLL for (int j = 1; j <= TILE; j += X_VEC) {
+                const auto run = load<Vec<float, X_VEC>>(x + input_offset(0, 0, i, j), exists(j));
+                UNROLL for (int v = 0; v < X_VEC; ++v) staged[i][j + v] = run.get(v);
+            }
+        }
     }
 
     DEVICE void deposit(float* smem) const {
@@ -126,16 +143,17 @@ ENTRY()(const float* __restrict__ x, const float* __restrict__ packed, EPILOGUE_
             UNROLL for (int v = 0; v < 4; ++v) run.set(v, CHANNELS_LAST ? sums[line][at + v] : sums[at + v][line]);
             const int i = CHANNELS_LAST ? line : at, j = CHANNELS_LAST ? at : line;
             const int tile = own_tile + i / 4 * 4 * LANES_T + i % 4, filter = own_filter + j / 4 * 4 * LANES_F + j % 4;
-            store(smem + point * PRODUCT_POINT + (CHANNELS_LAST ? tile * PRODUCT_LINE + filter : filter * PRODUCT_LINE + tile), run);
+            const int offset = CHANNELS_LAST ? product_line(tile) + filter : product_line(filter) + tile;
+            store(smem + point * PRODUCT_POINT + offset, run);
         }
     __syncthreads();  // the products are whole
 
     _Pragma("unroll 2") for (unsigned item = threadIdx.x; item < BLOCK_TILES * BLOCK_FILTERS; item += THREADS) {
-        const int line = item / (PRODUCT_LINE - 4), at = item % (PRODUCT_LINE - 4);
+        const int line = item / PRODUCT_LINE, at = item % PRODUCT_LINE;
         const Corner corner(first_tile + (CHANNELS_LAST ? line : at));
         const index_t filter = first_filter + (CHANNELS_LAST ? at : line);
         if (corner.image < BATCH && filter < FILTERS)
             finish_tile(EPILOGUE, corner.image, filter, corner.h, corner.w,
-                        [&](int p) { return load<float>(smem + p * PRODUCT_POINT + line * PRODUCT_LINE + at); });
+                        [&](int p) { return load<float>(smem + p * PRODUCT_POINT + product_line(line) + at); });
     }
 }

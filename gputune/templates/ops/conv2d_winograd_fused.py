@@ -64,7 +64,7 @@ class FusedWinograd(WinogradBase):
         shared_bytes = self._shared_bytes(config["block_tiles"], config["block_filters"], config["block_k"])
         launch = Launch(conv.name, (blocks,), (threads,), ("x", "packed", *conv.epilogue_args), shared_bytes)
         constants = config | {"tile": self.tile, "threads": threads, "flat_threads": FLAT_THREADS}
-        constants |= {"w_vec": self._weight_vec(), "shared_bytes": shared_bytes}
+        constants |= {"x_vec": self._input_vec(), "w_vec": self._weight_vec(), "shared_bytes": shared_bytes}
         constants["min_blocks"] = min_blocks(self.target, blocks, threads, self._registers(config), shared_bytes)
         repack, packed = self.repacking()
         return build_window_kernel(
@@ -81,7 +81,9 @@ class FusedWinograd(WinogradBase):
         patches, weights = tiles * depth / threads, points * depth * filters / self._weight_vec() / threads
         transform = (self.tile + 2) * 2 * (4 if self.tile == 2 else 12)
         # Neighbouring lanes load patches a tile apart, or in NHWC a few channels of each of several patches.
-        lines = 32 / depth if conv.channels_last else max(self.tile + 1, 32 / tiles)
+        side_by_side = min(tiles, ceil_div(conv.output_size[1], self.tile))
+        lines = 32 / depth if conv.channels_last else 32 / side_by_side + self.tile
+        loads = (self.tile + 2) * (2 + self.tile / self._input_vec())
         items, written = tiles * filters / threads, self.tile**2 * (1 + conv.residual)
         fetched = 4 * depth * (points * filters + tiles * self.tile * (self.tile + 2))
         # The other warps wait at the barrier while a few transform the patches.
@@ -100,10 +102,11 @@ class FusedWinograd(WinogradBase):
             cache_bytes=chunks * fetched + 4 * tiles * filters * written,
             fmas=chunks * depth * sums,
             instructions=80
-            + chunks * (12 + reads + patches * (3 * points + transform) + 3 * weights)
+            + chunks * (12 + reads + patches * (2 * loads + points + transform) + 3 * weights)
             + sums / 4
             + items * (30 + points + transform + 6 * written),
-            load_store_cycles=chunks * (2 * reads + patches * points * (lines + 1) + 2 * self._weight_vec() * weights)
+            load_store_cycles=chunks
+            * (2 * reads + patches * (loads * lines + points) + 2 * self._weight_vec() * weights)
             + 2 * sums
             + items * (points + 2 * written),
             trips=chunks,
@@ -112,6 +115,11 @@ class FusedWinograd(WinogradBase):
             barriers=2 * chunks + 1,
         )
         return [work]
+
+    def _input_vec(self) -> int:
+        """For the columns of a patch between its first and last."""
+        conv = self.workload
+        return 1 if conv.channels_last or conv.padding[1] != 1 else widest(conv.input[3], self.tile)
 
     def _weight_vec(self) -> int:
         return widest(self.workload.filters, 4)
@@ -130,7 +138,7 @@ class FusedWinograd(WinogradBase):
     def _registers(self, config: Config) -> int:
         tiles, filters = config["thread_tiles"], config["thread_filters"]
         staged = self.points + self.points * config["block_k"] * config["block_filters"] // self._threads(config)
-        return int(tiles * filters + tiles + filters + staged + 16)
+        return int(tiles * filters + tiles + filters + staged + 32)
 
     def _shared_bytes(self, tiles: int, filters: int, depth: int) -> int:
         last = self.workload.channels_last
