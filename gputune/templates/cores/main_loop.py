@@ -63,7 +63,7 @@ def loop_probes(product: Product, is_whole_layer: bool = True) -> list[Config]:
 
 
 def loop_rules(product: Product) -> list[Rule]:
-    core, target, output = product.core, product.target, product.output
+    core, target = product.core, product.target
 
     def warps_fill(block: int, warp: int) -> bool:
         return block % warp == 0 and (block // warp).bit_count() == 1
@@ -72,9 +72,7 @@ def loop_rules(product: Product) -> list[Rule]:
         return slice_threads(block_m, block_n, warp_m, warp_n) * split_warps <= 512
 
     def images_fit(block_n: int, write: str) -> bool:
-        return write != "images" or (
-            output.rows_follow and 4 <= output.run <= block_n and product.m * output.run % 4 == 0
-        )
+        return write != "images" or product.holds_images(block_n)
 
     def can_copy(vector: int, stages: int) -> bool:
         unchanged = core.stored_bytes(product.dtype) == product.itemsize
@@ -131,11 +129,10 @@ def _tile_pruning(product: Product) -> list[Rule]:
 
     def write_suits_output(block_n: int, write: str) -> bool:
         use, _ = request_pattern(product, "registers", block_n, widest(product.output.run, 4), (4, 4))
-        if write == "rows" and product.output.rows_follow and product.m * product.output.run % 4 == 0:
-            # Whole images are written better, unless they take more blocks.
-            step = product.step_n(block_n, "images")
-            if 4 <= product.output.run <= block_n and ceil_div(product.n, step) == ceil_div(product.n, block_n):
-                return False
+        # Whole images are written better, unless they take more blocks.
+        as_few = ceil_div(product.n, product.step_n(block_n, "images")) == ceil_div(product.n, block_n)
+        if write == "rows" and product.holds_images(block_n) and as_few:
+            return False
         return use > 0.3 if write == "registers" else use < 0.8
 
     def sound_block(block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int) -> bool:

@@ -52,6 +52,10 @@ class Product:
     def blocks(self, block_m: int, step_n: int) -> int:
         return self.groups * ceil_div(self.m, block_m) * ceil_div(self.n, step_n)
 
+    def holds_images(self, block_n: int) -> bool:
+        """Whether a block that wide can take whole images, and write them in aligned fours."""
+        return self.output.rows_follow and 4 <= self.output.run <= block_n and self.m * self.output.run % 4 == 0
+
     def step_n(self, block_n: int, write: str) -> int:
         """How far apart the blocks lie."""
         return max(1, block_n // self.output.run) * self.output.run if write == "images" else block_n

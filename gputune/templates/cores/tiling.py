@@ -1,6 +1,7 @@
 """One config of the main loop: its constants, its launch and its costs."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 from gputune.core import analytic
@@ -53,7 +54,7 @@ class Tiling:
     def constants(self) -> dict[str, Any]:
         knobs = {knob: value for knob, value in self.config.items() if knob not in ("write", "ahead")}
         # Promise ptxas no more resident blocks than the registers can do without spilling.
-        budget = 128 if self.registers() <= 128 else 256
+        budget = 128 if self.registers <= 128 else 256
         return (
             knobs
             | self.writing.constants(self.reads_early)
@@ -78,6 +79,7 @@ class Tiling:
     def launch(self, entry: str, args: tuple[str, ...]) -> Launch:
         return Launch(entry, (self.blocks, self.split_k), (self.threads,), args, self.shared_bytes)
 
+    @cached_property
     def registers(self) -> int:
         """A guess, until the compiler has spoken."""
         product, loading = self.product, 0
@@ -118,7 +120,7 @@ class Tiling:
         return Work(
             blocks=self.blocks * self.split_k,
             threads=self.threads,
-            registers=min(self.registers(), register_cap(self.threads)),
+            registers=min(self.registers, register_cap(self.threads)),
             shared_bytes=self.shared_bytes,
             memory_bytes=self._operand_traffic(),
             cache_bytes=cache_bytes + finishing[2] + 8 * self.block_m * self.block_n * (self.split_k > 1),
@@ -135,7 +137,7 @@ class Tiling:
 
     def _shares_at_once(self) -> int:
         """Of split_k, as many as fit in the registers that the loop has left free."""
-        most = max(1, (self.registers() - 20) // self.sums - 1)
+        most = max(1, (self.registers - 20) // self.sums - 1)
         return max(count for count in range(1, most + 1) if self.split_k % count == 0)
 
     def _waits_after_loop(self) -> tuple[float, float]:
