@@ -67,7 +67,12 @@ class BuiltInKernel(Tunable):
         return highest <= self.estimate(config) * (self.flops / self.typical.flops + 0.1)
 
     def default(self) -> Config:
+        """An operator lists its variants fastest first."""
         return next({"variant": v.name} | config for v in self.variants.values() if (config := v.default()))
+
+    def plainest(self) -> Config:
+        """The config with the least in it to go wrong: one launch, and no buffers of its own."""
+        return next({"variant": v.name} | config for v in reversed(self.variants.values()) if (config := v.plainest()))
 
     def problem(self, config: Config) -> str | None:
         """Why the config is not valid for this workload and target, or None."""

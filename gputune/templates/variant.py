@@ -52,6 +52,10 @@ class Variant(ABC):
         """A config that is valid on the target, if this variant is a sound choice without tuning."""
         return None
 
+    def plainest(self) -> Config | None:
+        """Its default, without the parts that only make it faster."""
+        return self.default()
+
     @abstractmethod
     def render(self, config: Config) -> Kernel: ...
 

@@ -2,4 +2,4 @@
 
 from gputune.templates.cores import simt, tensor
 
-CORES = (simt.SIMT, tensor.WMMA, tensor.VOLTA, tensor.MMA)
+CORES = (tensor.VOLTA, tensor.MMA, tensor.WMMA, simt.SIMT)  # fastest first

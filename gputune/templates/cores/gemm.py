@@ -58,6 +58,9 @@ class Gemm(Variant):
     def default(self) -> Config | None:
         return self.brief(main_loop.loop_default(self.product)) if self.core.can_be_default else None
 
+    def plainest(self) -> Config | None:
+        return self.default() and main_loop.loop_plainest(self.product)
+
     def probes(self) -> list[Config]:
         return main_loop.loop_probes(self.product)
 

@@ -49,6 +49,11 @@ def loop_default(product: Product) -> Config:
     return tiles | pipeline | {"split_k": split, "swizzle": 1, "write": write}
 
 
+def loop_plainest(product: Product) -> Config:
+    """Elements are loaded one by one, and nothing is prefetched or split."""
+    return product.core.default_tiles(32) | {"vector": 1, "stages": 1, "split_k": 1, "swizzle": 1}
+
+
 def loop_probes(product: Product, is_whole_layer: bool = True) -> list[Config]:
     """Each kind of pipeline, split and writing, on blocks that are and are not square."""
     knobs = ("block_m", "block_n", "block_k", "vector", "stages", "ahead", "swizzle", "split_k", "split_warps", "write")
