@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gputune.core.ranges import Range as Range
     from gputune.core.space import Space as Space
     from gputune.deploy.exporting import export as export
+    from gputune.deploy.gate import CheckWarning as CheckWarning
     from gputune.deploy.library import load as load
     from gputune.deploy.loader import UntunedWarning as UntunedWarning
     from gputune.deploy.quantized import quantize as quantize
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "rotor.chains": ("stages_from_records",),
     "deploy.exporting": ("export",),
+    "deploy.gate": ("CheckWarning",),
     "deploy.library": ("load",),
     "deploy.loader": ("UntunedWarning",),
     "deploy.quantized": ("quantize",),

@@ -1,5 +1,6 @@
 """Builds an exported model's C code over a mock driver, which runs each launch on the CPU emulator."""
 
+import functools
 import itertools
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import numpy as np
 
 from gputune.backend.cache import load_library
 from gputune.backend.host import device
+from gputune.deploy.checks.verdicts import code_digest
 from gputune.deploy.folder import read_folder
 from gputune.graph.plan import value_of
 
@@ -34,12 +37,23 @@ def emulator():
     return load_library(command, (DATA / "mock_emulator.cpp").read_text(), ".cpp", *included)._name
 
 
-class CModel:
-    """An export's example, or another `main`, built in the folder `work`."""
+def as_checked(folder, cache, names=None):
+    """The environment in which these of an export's kernels, or all, have passed on the mock drivers' GPU before."""
+    cache.mkdir(exist_ok=True)
+    for entry in read_folder(folder).entries:
+        if names is None or entry.name in names:
+            (cache / f"{code_digest(entry.kernel, entry.cubin)}.{zlib.crc32(b'Mock GPU'):08x}.passed").touch()
+    return {"GPUTUNE_CACHE": str(cache)}
 
-    def __init__(self, folder, work, sanitize=False, main=None):
+
+class CModel:
+    """An export's example, or another `main`, built in the folder `work`. `faults` are as for the stand-in."""
+
+    def __init__(self, folder, work, sanitize=False, main=None, faults=()):
+        self.faults = faults
         self.folder, self.work = Path(folder).absolute(), Path(work).absolute()
         entries, self.plan = read_folder(self.folder)
+        self.kernels = {entry.name: entry.kernel for entry in entries}
         self.target, self.program = entries[0].target, self.work / "program"
         [header] = self.folder.glob("*_model.h")
         runtime = self.folder / header.name.replace("_model.h", ".c")
@@ -70,22 +84,24 @@ class CModel:
         used = {call.kernel for sizes in expected for call, _ in self.plan.launches(sizes)}
         used |= {call.kernel for call in self.plan.setup}
         # Two kernels with the same cubin are one to the driver, which takes the first.
-        names = sorted(self.plan.kernels, key=lambda name: name not in used)
+        names = sorted(self.kernels, key=lambda name: name not in used)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
             (self.work / "index").write_text("".join(threads.map(lambda name: self._lines(name, name in used), names)))
         # GCC 12's leak check misjudges where a loaded library's thread-local storage lies, and crashes.
         settings["ASAN_OPTIONS"] = "intercept_tls_get_addr=0"
+        settings = as_checked(self.folder, self.work / "cache", self.kernels.keys() - used) | settings
         gpu = {"MOCK_CAPABILITY": self.target.capability, "MOCK_SHARED_BYTES": self.target.shared_per_block}
         settings = {name: str(value) for name, value in ({"MOCK_INDEX": self.work / "index"} | gpu | settings).items()}
         command = [self.program, *map(str, arguments)]
         return subprocess.run(command, env=settings, capture_output=True, text=True, errors="replace", check=False)
 
     def _lines(self, name, used):
-        kernel = self.plan.kernels[name]
+        kernel = self.kernels[name]
         entries = {
             launch.entry: f"{launch.entry} {len(launch.args)} {len(launch.scalars)}" for launch in kernel.launches
         }
-        library = device.HostModule(kernel.source, entries, kernel.flags)._library._name if used else "-"
+        source = functools.reduce(lambda text, fault: text.replace(*fault), self.faults, kernel.source)
+        library = device.HostModule(source, entries, kernel.flags)._library._name if used else "-"
         return "".join(
             f"{line}\n" for line in (self.folder / f"{name}.cubin", library, len(entries), *entries.values())
         )

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from c_model import cuda_include
+from c_model import as_checked, cuda_include
 from support import ADD, DENSE, ROOT, assert_close, built_in, column, random_inputs, run_python, to_device
 
 import gputune as gt
@@ -301,6 +301,7 @@ def test_the_launcher_makes_the_manifests_launches(records, tmp_path):
         for name, array in random_inputs(workload_from_dict(kernel["workload"])).items():
             array.tofile(tmp_path / f"{name}.bin")
         counts = {launch["entry"]: str(len(launch["args"])) for launch in kernel["launches"]}
+        counts |= as_checked(folder, tmp_path / "cache")
         command = [example, folder, kernel["layers"][0], tmp_path]
         lines = subprocess.run(command, env=counts, capture_output=True, text=True, check=True).stdout.splitlines()
         names = [buffer["name"] for buffer in kernel["buffers"]]
@@ -330,7 +331,7 @@ def test_the_launcher_makes_the_manifests_launches(records, tmp_path):
         )
         assert lines.count("load") == lines.count("unload") == 3
     (folder / kernel["cubin"]).write_bytes((folder / kernel["cubin"]).read_bytes()[:-1] + b"?")
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=counts, capture_output=True, text=True, check=False)
     assert (
         "CUresult 200" in done.stderr and done.stdout.split().count("unload") == done.stdout.split().count("load") == 2
     )

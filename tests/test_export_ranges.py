@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from c_model import as_checked
 from support import ROOT, assert_close, built_in, random_inputs
 from test_export import cuda_include, manifest
 
@@ -115,6 +116,7 @@ def test_the_launcher_follows_the_sizes(records, tmp_path):
         gt.export(records, tmp_path / "k", for_tasks=[gt.Task(conv, name="conv")])
     example, kernels = build(tmp_path / "k", tmp_path / "k/example.cpp"), manifest(tmp_path / "k")["kernels"]
     counts = {at["entry"]: f"{len(at['args'])} {len(at.get('scalars', ()))}" for k in kernels for at in k["launches"]}
+    counts |= as_checked(tmp_path / "k", tmp_path / "cache")
     for kernel in kernels:
         sizes = {name: low + 1 for name, low, _ in kernel["ranges"]}
         for name, array in random_inputs(workload_from_dict(kernel["workload"]).within(sizes)).items():
@@ -161,7 +163,7 @@ def test_the_launcher_finds_the_piece_and_refuses_other_sizes(records, tmp_path)
     gt.export(records, tmp_path / "k", for_tasks=[wider])
     (tmp_path / "main.c").write_text(REFUSALS)
     program = build(tmp_path / "k", tmp_path / "main.c", compiler=("gcc", "-std=c99"))
-    output = subprocess.check_output([program, tmp_path / "k"], text=True)
+    output = subprocess.check_output([program, tmp_path / "k"], env=as_checked(tmp_path / "k", tmp_path), text=True)
     pieces = [f"{rows} rows {low} {high}" for low, high in ((3, 4), (5, 8), (9, 10)) for rows in range(low, high + 1)]
     assert [line[2:] for line in output.splitlines() if line[0] == ">"] == [*pieces, "-1 1 -1", "1 1 1 1 1"]
     assert "launch" not in output

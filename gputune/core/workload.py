@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gputune.core.dtype import DTYPES, FLOAT32, DType, dtype_name
 from gputune.core.errors import InputError, shown
 from gputune.core.ranges import Range, Size
+from gputune.core.sampling import Sampler, normal_values
 from gputune.core.shapes import MAX_RANK, Shape, format_shape
 
 if TYPE_CHECKING:
@@ -32,6 +33,13 @@ OUTPUT = "y"
 class CheckInputs(NamedTuple):
     arrays: Mapping[str, Array]
     integers: bool = False  # they are small multiples of a power of two, so sums have no rounding error
+
+
+class CheckValues(NamedTuple):
+    """For each input, the few values that it is drawn from. A row of several stays together."""
+
+    arrays: Mapping[str, Array]
+    gain: float = 1  # how much more error they cause than `check_inputs`
 
 
 class Workload(ABC):
@@ -108,6 +116,15 @@ class Workload(ABC):
             yield CheckInputs(
                 {name: rng.standard_normal(shape, np.float32) for name, shape in self.input_shapes.items()}
             )
+
+    def check_values(self, rng: np.random.Generator) -> CheckValues:
+        """For the check on first use, whose inputs have to be quick to make at any size, and in C too."""
+        return CheckValues({name: normal_values(rng) for name in self.input_shapes})
+
+    def sample(self, sampler: Sampler) -> tuple[Array, Array]:
+        """Some places in the flat output, and the reference there. This takes all; an operator can be quicker."""
+        inputs = {name: sampler.whole(name, shape) for name, shape in self.input_shapes.items()}
+        return np.arange(math.prod(self.output)), self.reference(inputs)
 
     def free_sizes(self) -> dict[str, int]:
         """The sizes that may be ranges, by name. The one that matters most to speed comes first."""

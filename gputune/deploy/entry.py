@@ -9,6 +9,7 @@ from gputune.core.kernel import Kernel
 from gputune.core.space import Config, config_from_key
 from gputune.core.target import Target
 from gputune.core.trial import DEFAULT, MEASURED
+from gputune.deploy.checks.probe import Probe
 from gputune.store.record import STOCK
 from gputune.store.series import Series
 from gputune.templates.ops import OPERATORS, workload_from_dict
@@ -33,6 +34,8 @@ class Entry:
     check: str = ""
     cubin: bytes | None = None  # for target.arch
     shared_layers: Sequence[str] = ()  # in an export, its layers whose names do not find it
+    runners_up: Sequence[Config] = ()
+    probes: Sequence[Probe] = ()  # in an export
 
     @property
     def name(self) -> str:
@@ -61,11 +64,12 @@ class Entry:
             vendor_seconds=series.vendor_seconds(),
             stock_seconds=series.vendor_seconds(STOCK),
             check=winner.check,
+            runners_up=series.runners_up(),
         )
 
     @classmethod
-    def untuned(cls, tunable: Tunable, layers: Sequence[str], device: str) -> "Entry":
-        config = tunable.default()
+    def untuned(cls, tunable: Tunable, layers: Sequence[str], device: str, config: Config | None = None) -> "Entry":
+        config = config or tunable.default()
         return cls(
             tunable.identity,
             layers,

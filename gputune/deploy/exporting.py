@@ -16,14 +16,20 @@ from gputune.core.kernel import identifier
 from gputune.core.trial import DEFAULT, ESTIMATED, MEASURED, UNCHECKED, TrialError
 from gputune.core.workload import Workload
 from gputune.deploy import folder
+from gputune.deploy.checks.probe import generated_probe, operator_probes
+from gputune.deploy.checks.recorded import wrong_rows
+from gputune.deploy.checks.verdicts import REPORT
 from gputune.deploy.entry import GENERATED, Entry
 from gputune.deploy.launcher import launcher_files
 from gputune.deploy.layer_names import Claim, family, with_layer_names
+from gputune.deploy.lookup import Catalog
 from gputune.deploy.model_files import WEIGHTS, model_files
+from gputune.graph.plan import Plan
 from gputune.store import hdf5
 from gputune.store.file import read_records
 from gputune.store.record import STOCK, VENDOR
 from gputune.store.series import Series, all_series, best_series, not_outdated, on_one_device
+from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import OPERATORS, workload_from_dict
 from gputune.templates.user import Template, UserKernel
 from gputune.tuner.task import Task, at_precision, task_list, tunable_of
@@ -76,20 +82,22 @@ def export(
     entries = [Entry.of_series(series) for series in winners]
     tasks = [task for task in task_list(for_tasks) if isinstance(task, Task)]
     entries, claims = _covering(tasks, entries, leading)
-    plan = None
+    wrong, plan = list(wrong_rows(recorded)), None
+    if wrong:
+        entries = [_not_wrong(entry, Catalog([entry], None, leading.target, wrong)) for entry in entries]
     if model is not None:
         from gputune.deploy.model_export import planned
 
-        plan, entries = planned(
-            model, shapes, example_inputs, entries, leading.latest.device, leading.target, **options
-        )
+        catalog = Catalog(entries, None, leading.target, wrong, is_growing=True)
+        plan, entries = planned(model, shapes, example_inputs, catalog, leading.latest.device, **options)
     if not entries:
         raise InputError(f"{records} has no layer with a working kernel; --for adds a network's default kernels")
     _report([entry for entry in entries if entry.workload["op"] != GENERATED], chosen, measured_only)
 
     compiler = nvrtc.supporting_compiler(leading.target)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        entries = sorted(threads.map(lambda entry: _built(entry, leading), entries), key=lambda entry: entry.name)
+        built = threads.map(lambda entry: _with_probes(_built(entry, leading), plan), entries)
+        entries = sorted(built, key=lambda entry: entry.name)
     entries = with_layer_names(entries, recorded, claims)
     rows = {
         row
@@ -143,6 +151,34 @@ def _covering(tasks: Sequence[Task], tuned: Sequence[Entry], leading: Series) ->
         entries |= {entry.name: entry for entry in chosen}
         claims += [(name, entry.workload) for name in task.layers for entry in chosen]
     return list(entries.values()), claims
+
+
+def _not_wrong(entry: Entry, catalog: Catalog) -> Entry:
+    """Itself, or what takes its place if the records hold it as wrong on the export's GPU."""
+    if entry.workload["op"] not in OPERATORS:
+        return entry
+    operator = BuiltInKernel(workload_from_dict(entry.workload), catalog.target)
+    first = catalog.find(operator)
+    assert first is not None
+    if not (fault := catalog.recorded_fault(operator, first)):
+        return entry
+    for match in catalog.successors(operator, first):
+        if not catalog.recorded_fault(operator, match):
+            log.warning(
+                "%s gets the config %s, as its first choice is wrong: %s.", entry.layers[0], match.config, fault
+            )
+            return Entry.untuned(operator, entry.layers, entry.device, match.config)
+    raise Error(f"the records hold every kernel for {entry.layers[0]} as wrong: {fault}. {REPORT}")
+
+
+def _with_probes(entry: Entry, plan: Plan | None) -> Entry:
+    """A user's kernel gets none: its reference is not in the records."""
+    probes = []
+    if entry.workload["op"] in OPERATORS:
+        probes = operator_probes(BuiltInKernel(workload_from_dict(entry.workload), entry.target), entry.config)
+    elif plan and entry.name in plan.signatures:
+        probes = [generated_probe(entry.kernel, plan.signatures[entry.name])]
+    return replace(entry, probes=[probe.thinned() for probe in probes])
 
 
 def _report(entries: Sequence[Entry], chosen: Sequence[Series], measured_only: bool) -> None:

@@ -18,6 +18,7 @@ from gputune.core.files import replace_file, sync_folder
 from gputune.core.kernel import Kernel
 from gputune.core.space import config_from_key, config_key
 from gputune.core.target import Target
+from gputune.deploy.checks.probe import Probe
 from gputune.deploy.entry import Entry
 from gputune.deploy.model_files import PLAN, read_plan
 from gputune.graph.plan import Plan
@@ -25,6 +26,7 @@ from gputune.graph.plan import Plan
 FORMAT = 2
 PLAIN_FORMAT = 1  # which earlier releases read: with no ranges, model, scalars, mangled names or further outputs
 MANIFEST = "manifest.json"
+PROBES = "checks.json"
 TIMES = ("seconds", "vendor_seconds", "stock_seconds")
 CHECKSUMS = "SHA256SUMS"  # as `sha256sum --check` reads it
 
@@ -37,7 +39,7 @@ class Export(NamedTuple):
 def kernel_files(
     entries: Sequence[Entry], device: str, target: Target, compiler: str, has_model: bool = False
 ) -> dict[str, bytes]:
-    """The manifest, the sources and the cubins."""
+    """The manifest, the sources, the cubins and their probes."""
     files, kernels = {}, []
     for entry in entries:
         assert entry.cubin is not None
@@ -56,6 +58,7 @@ def kernel_files(
         else PLAIN_FORMAT
     )
     manifest = {"format": version, "target": target.name, "arch": target.arch, "device": device, "compiler": compiler}
+    files[PROBES] = json.dumps({e.name: [probe.to_dict() for probe in e.probes] for e in entries}).encode() + b"\n"
     if has_model:
         manifest["model"] = PLAN
     return files | {
@@ -147,7 +150,8 @@ def read_folder(folder: Path) -> Export:
             )
         files = _verified_files(folder)
         manifest = json.loads(files[MANIFEST])
-        entries = [_entry(manifest, kernel, files) for kernel in manifest["kernels"]]
+        probes = json.loads(files.get(PROBES, b"{}"))  # an older export lacks them
+        entries = [_entry(manifest, kernel, files, probes.get(kernel["name"], ())) for kernel in manifest["kernels"]]
         if "model" not in manifest:
             return Export(entries, None)
         return Export(entries, read_plan(files, {entry.name: entry.kernel for entry in entries}))
@@ -177,7 +181,9 @@ def _verified_files(folder: Path) -> dict[str, bytes]:
     return files
 
 
-def _entry(manifest: Mapping[str, Any], kernel: Mapping[str, Any], files: Mapping[str, bytes]) -> Entry:
+def _entry(
+    manifest: Mapping[str, Any], kernel: Mapping[str, Any], files: Mapping[str, bytes], probes: Sequence[Any]
+) -> Entry:
     kernel = {"stock_seconds": None, **kernel}  # an older export lacks it
     return Entry(
         device=manifest["device"],
@@ -185,5 +191,6 @@ def _entry(manifest: Mapping[str, Any], kernel: Mapping[str, Any], files: Mappin
         config=config_from_key(config_key(kernel["config"])),
         kernel=Kernel.from_dict({**kernel, "source": files[kernel["source"]].decode()}),
         cubin=files[kernel["cubin"]],
+        probes=list(map(Probe.from_dict, probes)),
         **{key: kernel[key] for key in ("workload", "layers", "evidence", "template", "check", *TIMES)},
     )

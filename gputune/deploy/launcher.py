@@ -8,7 +8,8 @@ from pathlib import Path
 from gputune.core.errors import InputError
 from gputune.core.kernel import CONSTANT
 from gputune.core.ranges import in_c
-from gputune.deploy.c_text import array, row, string
+from gputune.deploy.c_text import array, data, row, string
+from gputune.deploy.check_tables import check_tables
 from gputune.deploy.entry import Entry
 from gputune.deploy.model_tables import model_tables
 from gputune.graph.plan import Plan
@@ -31,7 +32,9 @@ def launcher_files(
 
     files = {
         f"{prefix}.h": text("launcher.h"),
-        f"{prefix}.c": text("launcher.c").replace("/* TABLES */", _tables(entries, prefix)),
+        f"{prefix}.c": text("launcher.c").replace("/* TABLES */", _tables(entries, prefix))
+        + "\n"
+        + text("check.c").replace("/* TABLES */", check_tables(entries)),
         "example.cpp": text("example.cpp"),
         "CMakeLists.txt": text("CMakeLists.txt"),
     }
@@ -65,8 +68,8 @@ def _tables(entries: Sequence[Entry], prefix: str) -> str:
             row(len(kernels) - 1, numbers[b.name], string(kernel.symbol(b.name))) for b in kernel.with_role(CONSTANT)
         ]
         for at, each in enumerate(kernel.values):
-            numbers[each.name], bits = -1 - at, "".join(f"\\x{byte:02x}" for byte in bytes.fromhex(each.bits))
-            scalars.append(row(string(each.name), string(each.dtype), len(each.bits) // 2, f'"{bits}"'))
+            numbers[each.name], bits = -1 - at, bytes.fromhex(each.bits)
+            scalars.append(row(string(each.name), string(each.dtype), len(bits), data(bits)))
         sizes += [row(string(name), low, high) for name, low, high in kernel.ranges]
         places = {name: at for at, (name, _, _) in enumerate(kernel.ranges)}
         for b in kernel.buffers:

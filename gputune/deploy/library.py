@@ -10,6 +10,7 @@ from gputune.core.files import PathLike
 from gputune.core.target import TARGETS, find_target
 from gputune.core.workload import Workload
 from gputune.deploy.call import BoundKernel
+from gputune.deploy.checks.recorded import WrongRow, wrong_rows
 from gputune.deploy.entry import Entry
 from gputune.deploy.folder import read_folder
 from gputune.deploy.free_call import FreeKernel
@@ -41,21 +42,30 @@ def load(
     """Kernels from record files or export folders, or from None for the defaults. On a GPU, for the current one."""
     entries: list[Entry] = []
     plans: list[Plan] = []
+    wrong: list[WrongRow] = []
     for path in path_list("source", () if source is None else source):
         if path.is_dir():
             entries += (export := read_folder(path)).entries
             plans += [export.plan] if export.plan else []
         elif compile:
-            best = best_series(all_series(read_records(path)))
-            entries += [Entry.of_series(series) for series in best if series.is_kernel and series.winner]
+            recorded = all_series(read_records(path))
+            entries += [Entry.of_series(one) for one in best_series(recorded) if one.is_kernel and one.winner]
+            wrong += wrong_rows(recorded)
         else:
             raise InputError(f"compile=False needs export folders, which hold cubins, and {path} is not one")
-    library = _library(entries, "cuda" if uses_gpu(runner) else "offline", target, strict, compile)
+    library = _library(entries, "cuda" if uses_gpu(runner) else "offline", target, strict, compile, wrong)
     library._plans = plans
     return library
 
 
-def _library(entries: Sequence[Entry], runner: str, target: str | None, strict: bool, compile: bool) -> "Library":
+def _library(
+    entries: Sequence[Entry],
+    runner: str,
+    target: str | None,
+    strict: bool,
+    compile: bool,
+    wrong: Sequence[WrongRow] = (),
+) -> "Library":
     if runner == "cuda":
         count_gpus()
         gpu = Gpu()
@@ -63,7 +73,10 @@ def _library(entries: Sequence[Entry], runner: str, target: str | None, strict: 
             raise Error(
                 f'target is {target}, but the current GPU is {gpu.info.name}; runner "offline" takes any target'
             )
-        return Library(KernelLoader(Catalog(entries, gpu.info.name, gpu.info.target), gpu, strict, compile))
+        catalog = Catalog(
+            entries, gpu.info.name, gpu.info.target, [row for row in wrong if row.device == gpu.info.name]
+        )
+        return Library(KernelLoader(catalog, gpu, strict, compile))
     only_target = target is None and len({entry.target.name for entry in entries}) == 1
     catalog = Catalog(entries, None, entries[0].target if only_target else find_target(target))
     return Library(KernelLoader(catalog, None, strict, compile))
@@ -81,7 +94,7 @@ class Library(Operators):
         """A saved module that is patched holds its library's kernels, and needs none of their files."""
         loader, name = self._loader, self._loader.catalog.target.name
         place = ("cuda", None) if loader.gpu else ("offline", name if name in TARGETS else None)
-        return _library, (loader.catalog.entries, *place, loader.strict, loader.may_compile)
+        return _library, (loader.catalog.entries, *place, loader.strict, loader.may_compile, loader.catalog.wrong)
 
     @cached_property
     def backend(self) -> "Backend":
@@ -96,7 +109,7 @@ class Library(Operators):
         return next((match for match in matches if not match._is_tuned), matches[-1])
 
     def prepare(self, tasks: Iterable[Task | Workload | Template]) -> None:
-        """Compile and load the kernels of these tasks now, so that no call has to."""
+        """Compile, load and check the kernels of these tasks now, so that no call has to."""
         for workload in (piece for task in task_list(tasks) for piece in self._pieces(task)):
             if self._loader.serves(workload):
                 self._loader.kernel(workload)

@@ -3,18 +3,21 @@
 import functools
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import TypeVar
 
-from gputune.backend.gpu import Gpu, trial_failures
-from gputune.backend.host.device import HostDevice
+from gputune.backend.gpu import Gpu
 from gputune.core.errors import Error
 from gputune.core.kernel import Kernel, Launcher
-from gputune.core.trial import TrialError
 from gputune.core.workload import Workload
 from gputune.deploy.any_size import any_size
 from gputune.deploy.arrays import ArrayLibraries
 from gputune.deploy.call import BoundKernel, Program
+from gputune.deploy.gate import Gate
 from gputune.deploy.lookup import Catalog, Match
+from gputune.graph.plan import Signature
+from gputune.templates.ops import OPERATORS, workload_from_dict
+from gputune.templates.tunable import Tunable
 from gputune.templates.user import Template
 from gputune.tuner.task import at_precision, tunable_of
 
@@ -36,12 +39,16 @@ class KernelLoader:
         self.may_compile = may_compile
         self.arrays = ArrayLibraries(gpu, may_compile)
         self.strict = strict
+        self._gate = Gate(catalog, gpu, may_compile)
         self._kernels: dict[Workload | Template, BoundKernel] = {}
         self._recent = functools.lru_cache(KEPT_SIZES)(self._find_kernel)  # sizes within a range are kept only here
         self._loading: dict[Workload | Template, threading.Lock] = {}
 
     def lookup(self, workload: Workload | Template) -> Match:
-        return self._lookup(workload, self.strict)
+        """The first kernel that is not known to be wrong here."""
+        match = self._lookup(workload, self.strict)
+        tunable, matches = self._in_turn(workload, match, self.strict)
+        return next((each for each in matches if not self._gate.known_fault(tunable, each)), match)
 
     def resolved(self, workload: W) -> W:
         """TF32 is a permission: the layer runs at full precision where the loaded files have more for that."""
@@ -96,8 +103,8 @@ class KernelLoader:
         """The workload that its kernel was made for, which may have wider ranges or full precision."""
         return self._lookup(workload, self.strict and not quiet).serves or self.resolved(workload)
 
-    def launcher(self, name: str, kernel: Kernel) -> Launcher:
-        """For a kernel that is given whole, as by a Plan."""
+    def given(self, name: str, kernel: Kernel, signature: Signature | None) -> tuple[Kernel, Launcher]:
+        """For a kernel of a Plan. What takes its place, if it fails, has no buffers of its own."""
         match = self.catalog.given(name, kernel)
         if not (self.may_compile or match._cubin):
             here = self.catalog.device or self.catalog.target.name
@@ -105,7 +112,20 @@ class KernelLoader:
                 f"compile=False, and no loaded export has the model's kernel {name} for {here}; "
                 "export the model for this GPU and these shapes"
             )
-        return self._load(match)
+        tunable, matches = None, iter([match])
+        if match._entry and match._entry.workload["op"] in OPERATORS:
+            tunable, matches = self._in_turn(workload_from_dict(match._entry.workload), match, self.strict)
+        fitting = (
+            each for each in matches if each._kernel is kernel or not each._kernel.with_role("scratch", "packed")
+        )
+        served, launcher = self._gate.first_sound(name, tunable, fitting, signature)
+        return served._kernel, launcher
+
+    def _in_turn(self, workload: Workload | Template, match: Match, strict: bool) -> tuple[Tunable, Iterator[Match]]:
+        """What the match was made for; and it, with those that may take its place."""
+        tunable = tunable_of(match.serves or self.resolved(workload), self.catalog.target)
+        matches = self.catalog.successors(tunable, match, built_only=not self.may_compile)
+        return tunable, (each for each in matches if each._is_tuned or not (strict and match._is_tuned))
 
     def _find_kernel(self, workload: Workload | Template, quiet: bool, varying: frozenset[str]) -> BoundKernel:
         match = self._lookup(workload, self.strict and not quiet)
@@ -118,23 +138,12 @@ class KernelLoader:
                 return shared.on(shared.program.at(workload.free_sizes(), workload.shapes))
         with self._loading.setdefault(workload, threading.Lock()):
             if workload not in self._kernels:
-                if not match._is_tuned and not quiet:
+                tunable, matches = self._in_turn(workload, match, self.strict and not quiet)
+                served, launcher = self._gate.first_sound(tunable.name, tunable, matches)
+                if served._kernel is match._kernel and not match._is_tuned and not quiet:
                     used = "the default config" if match.found == "default" else f"the config of {match.origin}"
                     warnings.warn(
                         f"no record on this device for {workload}; using {used}", UntunedWarning, stacklevel=4
                     )
-                self._kernels[workload] = BoundKernel(Program(match._kernel, self._load(match), self.arrays), {})
+                self._kernels[workload] = BoundKernel(Program(served._kernel, launcher, self.arrays), {})
         return self._kernels[workload]
-
-    def _load(self, match: Match) -> Launcher:
-        kernel = match._kernel
-        try:
-            if self.gpu is None:
-                if not self.may_compile:
-                    raise Error("compile=False needs a GPU: offline, kernels have to be built with the host compiler")
-                return HostDevice().load(kernel)
-            # A new thread starts on GPU 0, and a module belongs to the GPU that was current when it loaded.
-            with trial_failures(), self.gpu.cupy.cuda.Device(self.gpu.info.index):
-                return self.gpu.load_image(kernel, match._cubin) if match._cubin else self.gpu.load(kernel)
-        except TrialError as error:
-            raise Error(f"the kernel {kernel.launches[-1].entry} does not load: {error}") from error

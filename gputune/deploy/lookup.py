@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from gputune.core.target import Target
 from gputune.core.trial import CUSTOM, DEFAULT, MEASURED
 from gputune.core.versions import hashed_part
 from gputune.core.workload import Workload
+from gputune.deploy.checks.recorded import WrongRow
 from gputune.deploy.entry import Entry
 from gputune.store.record import to_json
 from gputune.templates.built_in import BuiltInKernel
@@ -39,6 +40,7 @@ class Match:
     serves: Workload | None = None  # where the kernel reads its sizes at launch, the ranges that it is for
     _kernel: Kernel = field(repr=False)
     _cubin: bytes | None = field(default=None, repr=False)
+    _entry: Entry | None = field(default=None, repr=False, compare=False)  # where the kernel is a stored one
 
     @property
     def _is_tuned(self) -> bool:
@@ -48,10 +50,12 @@ class Match:
 _UNTIMED: dict[str, Any] = dict.fromkeys(("seconds", "vendor_seconds", "stock_seconds"))
 
 
-class _Stored(Template):
+class Stored(Template):
+    """A user's kernel as the files hold it, without its reference."""
+
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._kernels = {config_key(entry.config): entry.kernel for entry in reversed(entries)}
-        self.name, self.default = entries[0].name, entries[0].config
+        self.name, self.default, self.version = entries[0].name, entries[0].config, entries[0].template
         self.space = Space.from_configs(entry.config for entry in entries)
 
     def render(self, config: Config) -> Kernel:
@@ -61,10 +65,22 @@ class _Stored(Template):
 class Catalog:
     """`device` is None offline, where every record for the target counts as this device's.
 
-    With `is_growing`, as for an export, the kinds of layer that the entries lack get default kernels too.
+    `wrong` has this device's rows. With `is_growing`, as for an export, the kinds of layer that the entries lack get
+    default kernels too.
     """
 
-    def __init__(self, entries: Sequence[Entry], device: str | None, target: Target, is_growing: bool = False) -> None:
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        device: str | None,
+        target: Target,
+        wrong: Sequence[WrongRow] = (),
+        is_growing: bool = False,
+    ) -> None:
+        self.wrong = wrong
+        self._wrong: dict[tuple[str, str], list[WrongRow]] = {}
+        for row in wrong:
+            self._wrong.setdefault((row.workload, row.config), []).append(row)
         self._is_growing = is_growing
         self.device = device
         self.target = target
@@ -112,14 +128,48 @@ class Catalog:
             )
         first = max(found, key=lambda entry: entry.target.name == self.target.name)
         alike = [entry for entry in found if hashed_part(entry.template) == hashed_part(first.template)]
-        return self._stored_templates.setdefault(names[0], _Stored([first, *alike]))
+        return self._stored_templates.setdefault(names[0], Stored([first, *alike]))
 
     def given(self, name: str, kernel: Kernel) -> Match:
-        """With a cubin, if an export has one of that very kernel for this GPU."""
+        """As the files hold that very kernel, and with a cubin for this GPU if they can."""
         if problem := launch_problem(kernel, self.target):
             raise Error(f"the model's kernel {name} cannot run on {self.target.name}: {problem}")
-        cubins = (self._cubin(entry) for entry in self.entries if entry.kernel.source == kernel.source)
-        return Match(found="default", config={}, _kernel=kernel, _cubin=next(filter(None, cubins), None))
+        same = [entry for entry in self.entries if entry.kernel.source == kernel.source]
+        if (entry := max(same, key=lambda entry: self._cubin(entry) is not None, default=None)) is None:
+            return Match(found="default", config={}, _kernel=kernel)
+        return replace(self._stored(entry, None), _kernel=kernel)
+
+    def successors(self, tunable: Tunable, first: Match, built_only: bool = False) -> Iterator[Match]:
+        """The match, and then what takes its place, each kernel once. None is made before it is needed."""
+
+        def rendered(found: str, config: Config) -> Match:
+            return Match(found=found, config=config, origin=first.origin, _kernel=tunable.render(config))
+
+        def every() -> Iterator[Match]:
+            yield first
+            built_in = tunable if isinstance(tunable, BuiltInKernel) else None
+            for config in first._entry.runners_up if first._entry and not built_only else ():
+                if built_in.problem(config) is None if built_in else config in tunable.space():
+                    yield rendered(first.found, config)
+            yield from (self._stored(e, tunable) for e in self._own(tunable, built_only) if self._runs_here(e, tunable))
+            if not built_only:
+                yield replace(rendered("default", tunable.default()), evidence=DEFAULT, origin="")
+            if built_in and not built_only:
+                yield replace(rendered("default", built_in.plainest()), evidence=DEFAULT, origin="")
+
+        seen: list[Kernel] = []
+        for match in every():
+            if match._kernel not in seen:
+                seen.append(match._kernel)
+                yield replace(match, serves=first.serves)
+
+    def recorded_fault(self, tunable: Tunable, match: Match) -> str | None:
+        """What the records hold against that kernel on this device."""
+        for row in self._wrong.get((to_json(tunable.identity), config_key(match.config)), ()):
+            is_current = not match.template_changed and tunable.is_unchanged(row.template, match.config)
+            if is_current or (match._entry and match._entry.template == row.template):
+                return f"when it was tuned, {row.message}"
+        return None
 
     def pieces(self, workload: Workload) -> list[Workload]:
         """Its own, where one that lies across the edge between two loaded ranges is cut there."""
@@ -143,12 +193,16 @@ class Catalog:
             match, found="range" if match.found == "exact" else match.found, serves=piece, **_UNTIMED
         )
 
-    def _find_own(self, tunable: Tunable, exact_first: bool, built_only: bool) -> Match | None:
+    def _own(self, tunable: Tunable, built_only: bool) -> list[Entry]:
         entries = self._by_workload.get(to_json(tunable.identity), [])
         entries = [e for e in entries if not built_only or self._cubin(e)]
         # An edited kernel is another kernel. But a Template that may not be compiled has only its export to run.
         if isinstance(tunable, SourceTunable) or (isinstance(tunable, UserKernel) and not built_only):
             entries = [e for e in entries if tunable.renders(e.config, e.kernel)]
+        return entries
+
+    def _find_own(self, tunable: Tunable, exact_first: bool, built_only: bool) -> Match | None:
+        entries = self._own(tunable, built_only)
         tuned = [e for e in entries if e.evidence != DEFAULT and self._runs_here(e, tunable)]
         # A measurement on another board with the same chip beats an estimate.
         same_chip = [e for e in tuned if e.target.name == self.target.name]
@@ -200,7 +254,7 @@ class Catalog:
         suits = entry.target.capability == self.target.capability or entry.config["variant"] in tunable.variants
         return suits and (not newer or tunable.problem(entry.config) is None)
 
-    def _stored(self, entry: Entry, tunable: Tunable) -> Match:
+    def _stored(self, entry: Entry, tunable: Tunable | None) -> Match:
         exact = self._is_ours(entry) and entry.evidence != DEFAULT
         return Match(
             found="exact" if exact else "default" if entry.evidence == DEFAULT else "other_device",
@@ -209,10 +263,11 @@ class Catalog:
             seconds=entry.seconds if exact else None,
             vendor_seconds=entry.vendor_seconds if exact else None,
             stock_seconds=entry.stock_seconds if exact else None,
-            origin=f"{entry.layers[0]} on {entry.device}",
-            template_changed=not tunable.is_unchanged(entry.template, entry.config),
+            origin=f"{[*entry.layers, entry.name][0]} on {entry.device}",
+            template_changed=tunable is not None and not tunable.is_unchanged(entry.template, entry.config),
             _kernel=entry.kernel,
             _cubin=self._cubin(entry),
+            _entry=entry,
         )
 
     def _nearest(self, operator: BuiltInKernel) -> Match | None:

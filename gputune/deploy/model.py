@@ -102,8 +102,11 @@ class Model:
             logging.getLogger("gputune").warning("Each size of the model is compiled when it first runs: %s.", error)
             return execution
 
-    def _loaded(self, plan: Plan, launchers: Mapping[str, Launcher]) -> Execution:
+    def _loaded(self, plan: Plan, launchers: dict[str, Launcher]) -> Execution:
         rest = {name: kernel for name, kernel in plan.kernels.items() if name not in launchers}
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            loaded = dict(zip(rest, threads.map(self._loader.launcher, rest, rest.values()), strict=True))
-        return Execution(plan, {**launchers, **loaded}, self._memory, self._loader.arrays.native)
+            loaded = list(threads.map(self._loader.given, rest, rest.values(), map(plan.signatures.get, rest)))
+        for name, (kernel, launcher) in zip(rest, loaded, strict=True):
+            launchers[name] = launcher
+            plan = plan if kernel is rest[name] else plan.with_kernel(name, kernel)
+        return Execution(plan, launchers, self._memory, self._loader.arrays.native)

@@ -2,14 +2,12 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gputune.core.errors import InputError
 from gputune.core.files import PathLike
 from gputune.core.kernel import Kernel
-from gputune.core.target import Target
 from gputune.core.trial import DEFAULT
 from gputune.core.workload import Workload
 from gputune.deploy.entry import GENERATED, Entry
@@ -27,25 +25,23 @@ def planned(
     model: Any,
     shapes: Shapes,
     example_inputs: Any,
-    entries: Sequence[Entry],
+    catalog: Catalog,
     device: str,
-    target: Target,
     **options: Any,
 ) -> tuple[Plan, list[Entry]]:
-    """The entries that are given come back, with those that the model needs besides."""
+    """The catalog's entries come back, with those that the model needs besides."""
+    entries, target = catalog.entries, catalog.target
     with tempfile.TemporaryDirectory() as scratch:
         path, shapes = _as_onnx(model, shapes, example_inputs, Path(scratch))
-        loader = KernelLoader(Catalog(entries, None, target, is_growing=True), None, strict=False, may_compile=True)
+        loader = KernelLoader(catalog, None, strict=False, may_compile=True)
         network = Network(loader, path, **options)
     known = {entry.name: entry for entry in entries}
 
     def obtain(workload: Workload, is_task: bool) -> Kernel:
         if workload.name not in known:
             tunable = BuiltInKernel(workload, target)
-            config = loader.lookup(workload).config  # a similar layer's winner, or the default
-            known[workload.name] = replace(
-                Entry.untuned(tunable, [], device), config=config, kernel=tunable.render(config)
-            )
+            # A similar layer's winner, or the default.
+            known[workload.name] = Entry.untuned(tunable, [], device, loader.lookup(workload).config)
         return known[workload.name].kernel
 
     try:

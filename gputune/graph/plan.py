@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gputune.core.kernel import Kernel, Launch
@@ -60,6 +60,17 @@ class Route(NamedTuple):
     arena_bytes: int
 
 
+class Signature(NamedTuple):
+    """What it takes to run a generated kernel apart from its model, at the highest sizes."""
+
+    dtypes: Mapping[str, str]  # of its inputs and its output, whose buffers are plain bytes
+    tables: Mapping[str, Array]  # its constant integers, which it may trust to be indices
+    sizes: Mapping[str, int]
+    results: int
+    per_block: int
+    epsilon: float  # of the narrowest float that it rounds to
+
+
 @dataclass(frozen=True)
 class Plan:
     sizes: tuple[tuple[str, int, int], ...]  # those that vary: each one's name, lowest and highest
@@ -72,6 +83,7 @@ class Plan:
     setup: tuple[Call, ...]  # only their launches marked `once` run, at the kernel's highest sizes, and fill `packed`
     zeroed_bytes: int
     checks: tuple[str, ...]  # what went wrong if the int32 at FAULT_BYTES × its number in the zeroed pool is not zero
+    signatures: Mapping[str, Signature] = field(default_factory=dict)  # an export has its kernels' checks instead
 
     @property
     def arena_bytes(self) -> int:
@@ -79,6 +91,27 @@ class Plan:
 
     def route(self, sizes: Sequence[int]) -> Route | None:
         return next((route for route in self.routes if _holds(route.bounds, sizes)), None)
+
+    def with_kernel(self, name: str, kernel: Kernel) -> "Plan":
+        """With another kernel for the same workload, which needs no buffers but the inputs and the output."""
+        old = self.kernels[name]
+
+        def named(call: Call) -> dict[str, Place]:
+            return {buffer.name: place for buffer, place in zip(old.buffers, call.places, strict=True) if place}
+
+        repacks = [named(call) for call in self.setup if call.kernel == name]
+
+        def changed(call: Call) -> Call:
+            if call.kernel != name:
+                return call
+            places = named(call)
+            # A weight that was only read to be repacked has its place in the call that did so.
+            places |= next((each for each in repacks if places.items() & each.items()), {})
+            return Call(name, tuple(places[buffer.name] for buffer in kernel.buffers), call.sizes)
+
+        routes = tuple(r._replace(steps=tuple(tuple(map(changed, step)) for step in r.steps)) for r in self.routes)
+        setup = tuple(call for call in self.setup if call.kernel != name)
+        return replace(self, routes=routes, setup=setup, kernels={**self.kernels, name: kernel})
 
     def describe_inputs(self) -> str:
         def axis(terms: Terms) -> str:

@@ -12,7 +12,7 @@ from gputune.graph import arena
 from gputune.graph.generated.code import Storage
 from gputune.graph.ir import Value
 from gputune.graph.outline import Outline
-from gputune.graph.plan import FAULT_BYTES, Call, Place, Plan, Port, Route, Terms
+from gputune.graph.plan import FAULT_BYTES, Call, Place, Plan, Port, Route, Signature, Terms
 from gputune.graph.routing import Router, Use
 from gputune.graph.sizes import Bounds, terms_of
 
@@ -36,6 +36,7 @@ class Planner:
         self._routes: list[Route] = []
         self._ports: dict[tuple[str, int], Port] = {}
         self._kernels: dict[str, Kernel] = {}
+        self._signatures: dict[str, Signature] = {}
         self._weights: dict[Hashable, tuple[int, Array]] = {}
         self._setup: dict[Hashable, Call] = {}
         self._packed: list[int] = []
@@ -47,6 +48,7 @@ class Planner:
         router = Router(outline, bounds, inputs, outputs)
         places = _in_arena(router.steps)
         arena_bytes = max((place.at + place.nbytes for place in places.values()), default=0)
+        self._signatures |= router.signatures
         steps = tuple(tuple(self._call(use, places) for use in step) for step in router.steps)
         for pool, names, tensors in (("input", inputs, router.inputs), ("output", self._output_names, router.outputs)):
             for at, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
@@ -76,6 +78,7 @@ class Planner:
             setup=tuple(self._setup.values()),
             zeroed_bytes=start + self._counter_bytes,
             checks=tuple(self._checks),
+            signatures=self._signatures,
         )
 
     def _call(self, use: Use, known: dict[Storage, Place]) -> Call:

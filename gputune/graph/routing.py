@@ -18,6 +18,7 @@ from gputune.graph.generated.operator import Call, cast, constant, mapped, resha
 from gputune.graph.ir import Value, require_storable
 from gputune.graph.operand import Change, Operand
 from gputune.graph.outline import LayerStep, NodeStep, Outline, Step
+from gputune.graph.plan import Signature
 from gputune.graph.sizes import Bounds, Dim, Mismatch
 
 
@@ -47,6 +48,7 @@ class Router:
 
     def __init__(self, outline: Outline, bounds: Bounds, inputs: Mapping[str, Value], outputs: Sequence[str]) -> None:
         self.steps: list[list[Use]] = []
+        self.signatures: dict[str, Signature] = {}  # of the generated kernels
         self._constants = outline.constants
         self._generator = Generator(bounds, self._add_generated)
         self._tensors: dict[str, Tensor] = {}
@@ -130,7 +132,10 @@ class Router:
             self._operands[operand] = self._generator.store(tensor)
         return self._operands[operand]
 
-    def _add_generated(self, kernel: Kernel, storages: Sequence[Storage], sizes: Sequence[Dim]) -> None:
+    def _add_generated(
+        self, kernel: Kernel, signature: Signature, storages: Sequence[Storage], sizes: Sequence[Dim]
+    ) -> None:
+        self.signatures[kernel.launches[0].entry] = signature
         named = {buffer.name: storage for buffer, storage in zip(kernel.buffers, storages, strict=True)}
         self.steps.append([Use(kernel.launches[0].entry, kernel, named, sizes)])
 

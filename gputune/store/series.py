@@ -29,6 +29,8 @@ from gputune.store.record import (
 )
 from gputune.store.table import Rows, Table
 
+NEAR_THE_TOP = 32
+
 
 @dataclass(frozen=True)
 class Series:
@@ -108,6 +110,14 @@ class Series:
     @cached_property
     def winner(self) -> Record | None:
         return None if self.winner_row is None else self.table.record(self.winner_row)
+
+    def runners_up(self) -> list[Config]:
+        """The second fastest config, and the fastest of another variant if it is not far down the list."""
+        seconds = self.table.columns["seconds"]
+        rows = self.standing[~np.isnan(seconds[self.standing]) & (self.standing != self.winner_row)]
+        ranked = [config for config, _ in self.trials(rows[np.argsort(seconds[rows], kind="stable")[:NEAR_THE_TOP]])]
+        variant = self.winner and config_from_key(self.winner.config).get("variant")
+        return ranked[:1] + [config for config in ranked[1:] if config.get("variant") != variant][:1]
 
     @property
     def kernel_row(self) -> int:

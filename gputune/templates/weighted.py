@@ -10,8 +10,9 @@ import numpy as np
 from gputune.core.activation import find_activation
 from gputune.core.dtype import FLOAT32, PRECISIONS, TF32, DType
 from gputune.core.errors import InputError, one_of
+from gputune.core.sampling import normal_values
 from gputune.core.shapes import Shape, whole_numbers
-from gputune.core.workload import Array, CheckInputs, Tolerance, Workload
+from gputune.core.workload import Array, CheckInputs, CheckValues, Tolerance, Workload
 
 
 class Weighted(Workload):
@@ -105,10 +106,16 @@ class Weighted(Workload):
             arrays = {
                 name: draw(shape, weight_scale if name == "w" else 1) for name, shape in self.input_shapes.items()
             }
-            if self.precision:
-                # Operands that TF32 holds exactly leave only the sums' error, so the check stays as sharp.
-                arrays |= {name: (arrays[name].view(np.uint32) >> 13 << 13).view(np.float32) for name in ("x", "w")}
-            yield CheckInputs(arrays, integers=draw is integers)
+            yield CheckInputs(self._held_exactly(arrays), integers=draw is integers)
+
+    def check_values(self, rng: np.random.Generator) -> CheckValues:
+        arrays = {name: normal_values(rng) for name in self.input_shapes}
+        return CheckValues(self._held_exactly(arrays | {"w": arrays["w"] / np.float32(math.sqrt(self.depth))}))
+
+    def _held_exactly(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """Operands that TF32 holds exactly leave only the sums' error, so the check stays as sharp."""
+        cut = ("x", "w") if self.precision else ()
+        return arrays | {name: (arrays[name].view(np.uint32) >> 13 << 13).view(np.float32) for name in cut}
 
     def tolerance(self, integers: bool, gain: float) -> Tolerance:
         if integers and gain == 1:

@@ -11,8 +11,9 @@ import numpy as np
 
 from gputune.core.errors import InputError, one_of
 from gputune.core.kernel import Buffer, Kernel, Launch
+from gputune.core.sampling import Sampler
 from gputune.core.shapes import LAYOUTS, WINDOW_LIMIT, Shape, format_shape, image_shape, repeated
-from gputune.core.workload import Array, Workload
+from gputune.core.workload import OUTPUT, Array, Workload
 from gputune.templates.shrink import TILE_PERIOD, smaller_size
 from gputune.templates.source import build_kernel
 
@@ -146,6 +147,24 @@ class Windowed(Workload):
             seen = np.full((*x.shape[:2], *self.output_size), fill, x.dtype)
             seen[:, :, rows, columns] = x[:, :, input_rows, input_columns]
             yield seen
+
+    def places(self, buffer: str, *indices: Array) -> Array:
+        """In the flat buffer, for indices in PyTorch's order of axes, which broadcast."""
+        shape, axes = self.shapes[buffer], self.pytorch_axes(buffer) or ()
+        return np.asarray(sum(at * math.prod(shape[axis + 1 :]) for at, axis in zip(indices, axes, strict=True)))
+
+    def sampled_windows(self, sampler: Sampler, channels: Array, filters: Array) -> tuple[Array, Array, Array]:
+        """For a few pixels: the places of these filters' outputs; what lies under the windows, as one small NCHW image
+        each; and which of that is no padding."""
+        pixels = sampler.choose(self.pixels, len(channels) * math.prod(self.window))
+        image, *corner = np.unravel_index(pixels.reshape(-1, 1, 1, 1), (self.batch, *self.output_size))
+        rows, columns = (
+            corner[axis] * self.stride[axis] - self.padding[axis] + taps * self.dilation[axis]
+            for axis, taps in enumerate(np.ix_(*map(np.arange, self.window)))
+        )
+        inside = (rows >= 0) & (rows < self.input_size[0]) & (columns >= 0) & (columns < self.input_size[1])
+        x = sampler.read("x", self.places("x", image, channels.reshape(-1, 1, 1), rows, columns))
+        return self.places(OUTPUT, image, filters.reshape(-1, 1, 1), *corner), x, inside
 
     def pytorch_axes(self, buffer: str) -> Shape | None:
         return (0, 3, 1, 2) if self.channels_last else (0, 1, 2, 3)

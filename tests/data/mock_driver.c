@@ -10,6 +10,9 @@ static int allocation_count;
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int index) { return *device = 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return *context = NULL, CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice* device) { return *device = 0; }
+CUresult cuDeviceGetName(char* name, int room, CUdevice device) { return strcpy(name, "Mock GPU"), CUDA_SUCCESS; }
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t n, CUstream stream) { return CUDA_ERROR_UNKNOWN; }
 CUresult cuCtxSetCurrent(CUcontext context) { return CUDA_SUCCESS; }
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) { return *stream = (CUstream)77, CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream stream) { return CUDA_SUCCESS; }

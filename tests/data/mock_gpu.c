@@ -6,7 +6,8 @@
  *
  * MOCK_INDEX names a file with, for each cubin, these lines: its path; its library for the CPU, or "-" if it is not
  * expected to run; its number of entries; and each entry's name, number of pointers and number of scalars.
- * MOCK_CAPABILITY and MOCK_SHARED_BYTES describe the GPU. MOCK_FAIL_ALLOCATION=n runs out of memory at the n-th. */
+ * MOCK_NAME, MOCK_CAPABILITY and MOCK_SHARED_BYTES describe the GPU.
+ * MOCK_FAIL_ALLOCATION=n runs out of memory at the n-th. */
 #define _GNU_SOURCE
 #include "mock_gpu.h"
 
@@ -134,6 +135,10 @@ CUresult cuCtxGetCurrent(CUcontext* context) { return *context = contexts[depth]
 CUresult cuCtxPushCurrent(CUcontext context) { REQUIRE(context); return contexts[++depth] = context, CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext* context) { REQUIRE(depth); return *context = contexts[depth--], CUDA_SUCCESS; }
 CUresult cuCtxGetDevice(CUdevice* device) { ENTER; return *device = 0, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetName(char* name, int room, CUdevice device) {
+    return snprintf(name, room, "%s", getenv("MOCK_NAME") ?: "Mock GPU"), CUDA_SUCCESS;
+}
 
 static int most_shared_bytes(void) { return setting("MOCK_SHARED_BYTES", 96 << 10); }
 
@@ -327,6 +332,12 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
 
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
     return cuMemcpyDtoHAsync(to, from, bytes, NULL) ?: cuStreamSynchronize(NULL);
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    ENTER;
+    REQUIRE(room(DEVICE, (void*)to) >= (long long)bytes && room(DEVICE, (void*)from) >= (long long)bytes);
+    return transfer(stream, (void*)to, (void*)from, bytes, 0), CUDA_SUCCESS;
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {

@@ -114,6 +114,7 @@ def install(replace, available=False):
     replace(torch.Tensor, "data_ptr", data_ptr)
     replace(Gpu, "torch_device", lambda gpu, torch: torch.device("cpu"))
     ours = {"ExternalStream": Stream, "current_device": cupy.cuda.runtime.getDevice}
+    ours |= {"is_current_stream_capturing": lambda: current_stream().cupy.is_capturing()}
     ours |= {item.__name__: item for item in (current_stream, stream, CUDAGraph, graph)}
     for name, value in (ours | ({"is_available": lambda: True} if available else {})).items():
         replace(torch.cuda, name, value)

@@ -159,23 +159,6 @@ static CUresult load_kernel(const unsigned char* image, int index, prefix_librar
     return result;
 }
 
-CUresult prefix_load(const char* folder, prefix_library** library) {
-    if (!folder || !library) return CUDA_ERROR_INVALID_VALUE;
-    *library = (prefix_library*)calloc(1, sizeof **library);
-    CUresult result = *library ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
-    for (int i = 0; result == CUDA_SUCCESS && i < KERNEL_COUNT; ++i) {
-        unsigned char* image;
-        result = read_cubin(folder, &KERNELS[i], &image);
-        if (result == CUDA_SUCCESS) result = load_kernel(image, i, *library);
-        free(image);
-    }
-    if (result != CUDA_SUCCESS) {
-        prefix_unload(*library);
-        *library = NULL;
-    }
-    return result;
-}
-
 /* Without `sizes`, the launch is that for the highest. */
 static void describe(const kernel_info* kernel, int index, const CUdeviceptr* buffers, const long long* sizes,
                      launch_values* values) {

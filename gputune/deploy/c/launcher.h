@@ -2,7 +2,8 @@
  *
  * Every function that can fail returns a CUresult: CUDA_ERROR_INVALID_VALUE for a bad index, a null or
  * misaligned buffer, or sizes that the kernel does not serve; CUDA_ERROR_FILE_NOT_FOUND for a missing cubin;
- * CUDA_ERROR_INVALID_IMAGE for one that fails its checksum; or else whatever the driver returned.
+ * CUDA_ERROR_INVALID_IMAGE for one that fails its checksum; CUDA_ERROR_ASSERT for a kernel that gives wrong values on
+ * this GPU; or else whatever the driver returned.
  *
  * Threads: a loaded library never changes, so any number of threads may repack and launch at once, each with
  * the library's context current. Launches that may overlap need their own output and scratch buffers.
@@ -69,7 +70,9 @@ const prefix_size* prefix_sizes(int kernel, int* count);
 /* Its scalars, likewise. */
 const prefix_scalar* prefix_scalars(int kernel, int* count);
 
-/* Loads every cubin of the export in `folder` into the calling thread's current context. */
+/* Loads every cubin of the export in `folder` into the calling thread's current context.
+ * A kernel that has not passed on this model of GPU is checked first, on the default stream. One that fails is named on
+ * standard error, and nothing stays loaded. */
 CUresult prefix_load(const char* folder, prefix_library** library);
 /* Fills the packed buffers from the weights; it does nothing for a kernel that has none.
  * Call it before the first launch, and whenever the weights change. Buffers that it does not use may be 0. */

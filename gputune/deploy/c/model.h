@@ -26,7 +26,8 @@ typedef enum {
     PREFIX_SIZE_OUT_OF_RANGE,
     PREFIX_OUT_OF_MEMORY, /* on the GPU or on the host */
     PREFIX_BAD_DATA,      /* such as an index outside its table; the context stays usable */
-    PREFIX_DRIVER_ERROR
+    PREFIX_DRIVER_ERROR,
+    PREFIX_FAILED_CHECK /* a kernel gives wrong values on this GPU */
 } prefix_status;
 
 typedef struct {
@@ -54,6 +55,7 @@ prefix_status prefix_model_shape(const prefix_port* port, const long long* sizes
                                  size_t* bytes, prefix_error* error);
 
 /* Checks the files in `folder`, and loads them into the calling thread's current CUDA context.
+ * A kernel that has not passed on this model of GPU is checked first.
  * Like prefix_context_create, it uses the default stream, and waits for it. */
 prefix_status prefix_model_open(const char* folder, prefix_model** model, prefix_error* error);
 /* Destroy its contexts first. NULL is allowed. */

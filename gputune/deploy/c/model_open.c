@@ -59,7 +59,11 @@ static prefix_status load_cubin(const char* folder, int kernel, prefix_library* 
     else if (read == CUDA_ERROR_OUT_OF_MEMORY) status = no_host_memory(error, name);
     else status = bad_file(error, folder, name, ".cubin", read != CUDA_ERROR_FILE_NOT_FOUND);
     free(image);
-    return status;
+    if (status) return status;
+    char gpu[NAME_BYTES] = "";
+    const CUresult result = check_kernel(library, kernel, gpu);
+    if (result == CUDA_ERROR_ASSERT) return fail(error, PREFIX_FAILED_CHECK, FAILED_CHECK, name, gpu);
+    return checked(result, error, "check", name);
 }
 
 /* The checksum is known only at the end, but no kernel has read the weights by then. */

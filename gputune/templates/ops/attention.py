@@ -11,9 +11,10 @@ import numpy as np
 
 from gputune.core.dtype import FLOAT32
 from gputune.core.errors import InputError, one_of, shown
+from gputune.core.sampling import Sampler
 from gputune.core.shapes import Shape, format_shape, whole_numbers
 from gputune.core.target import Target
-from gputune.core.workload import Array, CheckInputs, Tolerance, VendorCall, Workload
+from gputune.core.workload import Array, CheckInputs, CheckValues, Tolerance, VendorCall, Workload
 from gputune.templates.ops import attention_checks
 from gputune.templates.ops.attention_mma import Mma
 from gputune.templates.ops.attention_simt import Simt
@@ -230,7 +231,7 @@ class Attention(Workload):
         return replace(self, query=query, key=(query[0], key_heads, keys, self.size), mask=mask)
 
     def variants(self, target: Target) -> Sequence[Variant]:
-        return [variant(self, target) for variant in (Split, Simt, Volta, Mma)]
+        return [variant(self, target) for variant in (Split, Volta, Mma, Simt)]
 
     def by_heads(self, inputs: Mapping[str, Any]) -> list[Any]:
         """q, k and v as (batch, heads, length, size), from arrays or tensors in its layout."""
@@ -273,6 +274,12 @@ class Attention(Workload):
 
     def check_inputs(self, rng: np.random.Generator) -> Iterator[CheckInputs]:
         return attention_checks.check_inputs(self, rng)
+
+    def check_values(self, rng: np.random.Generator) -> CheckValues:
+        return attention_checks.check_values(self, rng)
+
+    def sample(self, sampler: Sampler) -> tuple[Array, Array]:
+        return attention_checks.sample(self, sampler)
 
     def tolerance(self, integers: bool, gain: float) -> Tolerance:
         """With exact sums, only the division and the result are rounded. Otherwise each weight may be too."""

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import ml_dtypes
 import numpy as np
 
-from gputune.core.workload import Array, CheckInputs
+from gputune.core.sampling import VALUES, Sampler, broadcast_positions, normal_values, positions
+from gputune.core.workload import Array, CheckInputs, CheckValues
 
 if TYPE_CHECKING:
     from gputune.templates.ops.attention import Attention
@@ -19,6 +21,41 @@ def check_inputs(layer: "Attention", rng: np.random.Generator) -> Iterator[Check
     yield CheckInputs(_aimed_queries(layer, rng))
     q, k = (_amplitude(layer) * rng.standard_normal(shape, np.float32) for shape in (layer.query, layer.key))
     yield CheckInputs(_arranged(layer, q, k, _values(layer, rng), _mild_mask(layer, rng, kept=0)))
+
+
+def check_values(layer: "Attention", rng: np.random.Generator) -> CheckValues:
+    """The scores spread so widely that a few keys decide each output. One buffer may hold the values too."""
+    largest, half = 3 * _amplitude(layer), rng.random(VALUES // 2)
+    mask = rng.random(VALUES) < 0.8 if layer.mask_kind == "boolean" else normal_values(rng)
+    arrays = {name: mask if name == "mask" else largest * np.concatenate([half, -half]) for name in layer.input_shapes}
+    return CheckValues(arrays, largest)
+
+
+def sample(layer: "Attention", sampler: Sampler) -> tuple[Array, Array]:
+    """A few queries of a few heads, as a small layer with one mask for all that hides a key."""
+    batch, heads = (sampler.choose(size, 2 * layer.keys * layer.size, 3) for size in (layer.batch, layer.heads))
+    queries, keys = sampler.choose(layer.queries, len(batch) * len(heads) * layer.keys), np.arange(layer.keys)
+
+    def places(shape: tuple[int, ...], by_rows: bool, heads: Array, rows: Array) -> Array:
+        if by_rows:
+            return positions((*shape[:2], shape[2] // layer.size, layer.size), batch, rows, heads).swapaxes(1, 2)
+        return positions(shape, batch, heads, rows)
+
+    def read(name: str, joined_at: int, heads: Array, rows: Array) -> Array:
+        name, heads = ("qkv", joined_at + heads) if layer.layout == "joined" else (name, heads)
+        return sampler.read(name, places(layer.shapes[name], layer.layout != "heads", heads, rows))
+
+    key_heads = heads // (layer.heads // layer.key_heads)
+    q = read("q", 0, heads, queries)
+    k, v = (read(name, layer.heads + at * layer.key_heads, key_heads, keys) for at, name in enumerate("kv"))
+    mask = np.where(layer.causal & (keys > queries[:, None]), -np.inf, 0)
+    if layer.mask:
+        scores = (*layer.query[:3], layer.keys)
+        given = sampler.read("mask", broadcast_positions(layer.mask, scores, positions(scores, batch, heads, queries)))
+        mask = mask + (given if layer.mask_kind == "added" else np.where(given, 0, -np.inf))
+    plain = replace(layer, causal=False, mask=None, layout="heads", merged=False)
+    small = replace(plain, query=q.shape, key=k.shape, mask=mask.shape, mask_kind="added")
+    return places(layer.output, layer.merged, heads, queries), small.reference({"q": q, "k": k, "v": v, "mask": mask})
 
 
 def _equal_weights(layer: "Attention", rng: np.random.Generator) -> dict[str, Array]:

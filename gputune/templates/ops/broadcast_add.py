@@ -12,6 +12,7 @@ import numpy as np
 from gputune.core.analytic import Work
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.ranges import ceil_div
+from gputune.core.sampling import Sampler, broadcast_positions
 from gputune.core.shapes import Shape, aligned_shapes, broadcast_shape
 from gputune.core.space import Config
 from gputune.core.target import Target
@@ -70,6 +71,11 @@ class BroadcastAdd(Weighted):
 
     def operate(self, x: Array, w: Array) -> Array:
         return np.asarray(x + w)
+
+    def sample(self, sampler: Sampler) -> tuple[Array, Array]:
+        outputs = sampler.choose(math.prod(self.output), most=2**14)
+        places = {name: broadcast_positions(shape, self.output, outputs) for name, shape in self.input_shapes.items()}
+        return outputs, self.reference({name: sampler.read(name, each) for name, each in places.items()})
 
     def smaller(self) -> "BroadcastAdd":
         period = TILE_PERIOD if sum(size > 1 for size in self.output) <= 2 else 8

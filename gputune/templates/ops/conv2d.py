@@ -10,6 +10,7 @@ import numpy as np
 
 from gputune.core.errors import InputError, whole_number
 from gputune.core.kernel import Buffer, Kernel
+from gputune.core.sampling import Sampler, positions
 from gputune.core.shapes import Shape, filter_shape
 from gputune.core.space import Config
 from gputune.core.target import Target
@@ -118,6 +119,18 @@ class Conv2d(Windowed, Weighted):
             result += np.ascontiguousarray(w[..., tap]) @ seen.reshape(self.batch, self.groups, -1, pixels)
         images = result.reshape(self.batch, self.filters, *self.output_size)
         return images.transpose(0, 2, 3, 1) if self.channels_last else images
+
+    def sample(self, sampler: Sampler) -> tuple[Array, Array]:
+        groups, each = sampler.choose(self.groups, 16 * self.depth), self.filters // self.groups
+        filters = positions((self.groups, each), groups, sampler.choose(each, len(groups) * self.depth)).reshape(-1)
+        channels = positions((self.groups, self.group_channels), groups).reshape(-1)
+        outputs, x, inside = self.sampled_windows(sampler, channels, filters)
+        taps = np.ix_(filters, *map(np.arange, (self.group_channels, *self.window)))
+        places = {"w": self.places("w", *taps), "bias": filters, "residual": outputs}
+        inputs = {name: sampler.read(name, at) for name, at in places.items() if name in self.input_shapes}
+        geometry: dict[str, Any] = {"stride": 1, "padding": 0, "dilation": 1, "groups": len(groups), "layout": "NCHW"}
+        small = replace(self, input=x.shape, weight=inputs["w"].shape, **geometry)
+        return outputs, small.reference(inputs | {"x": x * inside})
 
     def smaller(self) -> "Conv2d":
         groups = smaller_size(self.groups, 32)

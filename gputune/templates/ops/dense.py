@@ -14,10 +14,11 @@ from gputune.core.activation import find_activation
 from gputune.core.dtype import FLOAT16
 from gputune.core.errors import InputError, one_of
 from gputune.core.kernel import Kernel
+from gputune.core.sampling import VALUES, Sampler, positions
 from gputune.core.shapes import Shape
 from gputune.core.space import Config
 from gputune.core.target import Target
-from gputune.core.workload import Array, CheckInputs, Tolerance, VendorCall
+from gputune.core.workload import Array, CheckInputs, CheckValues, Tolerance, VendorCall
 from gputune.templates.cores import CORES
 from gputune.templates.cores.gemm import Gemm
 from gputune.templates.cores.product import Operand, Product
@@ -131,14 +132,30 @@ class Dense(Weighted):
         return {name: w if name == "w" else array for name, array in inputs.items() if name != "scales"}
 
     def check_inputs(self, rng: np.random.Generator) -> Iterator[CheckInputs]:
-        """Quantized weights get scales that are powers of two, so that widening them is exact in any type."""
+        shapes = self.input_shapes
         for arrays, integers in super().check_inputs(rng):
-            if bits := self.weight_bits:
-                groups = arrays["scales"].shape[:2]
-                power = min(14, bits + round(math.log2(self.depth) / 2))
-                scales = np.stack([2.0 ** (rng.integers(0, 2, groups) - power), rng.integers(0, 2**bits, groups)], 2)
-                arrays = {**arrays, "w": rng.integers(0, 256, arrays["w"].shape, np.uint8), "scales": scales}
-            yield CheckInputs(arrays, integers)
+            yield CheckInputs({**arrays, **self._quantized(rng, shapes["w"], shapes.get("scales", ())[:2])}, integers)
+
+    def check_values(self, rng: np.random.Generator) -> CheckValues:
+        return CheckValues({**super().check_values(rng).arrays, **self._quantized(rng, (VALUES,), (VALUES,))})
+
+    def _quantized(self, rng: np.random.Generator, codes: Shape, groups: Shape) -> dict[str, Array]:
+        """Random weights whose scales are powers of two, so that widening them is exact in any type."""
+        if not (bits := self.weight_bits):
+            return {}
+        power = min(14, bits + round(math.log2(self.depth) / 2))
+        scales = np.stack([2.0 ** (rng.integers(0, 2, groups) - power), rng.integers(0, 2**bits, groups)], -1)
+        return {"w": rng.integers(0, 256, codes, np.uint8), "scales": scales}
+
+    def sample(self, sampler: Sampler) -> tuple[Array, Array]:
+        rows, features = (sampler.choose(size, self.depth) for size in (self.rows, self.features))
+        lines = np.concatenate([features, self.features + features]) if self.gated else features
+        outputs = positions((self.rows, self.features), rows, features)
+        by_row = {"x": positions((self.rows, self.depth), rows), "residual": outputs}
+        places = {
+            name: by_row[name] if name in by_row else positions(s, lines) for name, s in self.input_shapes.items()
+        }
+        return outputs, self.reference({name: sampler.read(name, each) for name, each in places.items()})
 
     def tolerance(self, integers: bool, gain: float) -> Tolerance:
         relative, absolute = super().tolerance(integers, gain)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gputune.core.errors import InputError
 from gputune.core.kernel import Kernel
+from gputune.core.sampling import Sampler, broadcast_positions, positions
 from gputune.core.shapes import Shape, aligned_shapes, broadcast_shape
 from gputune.core.space import Config
 from gputune.core.target import Target
@@ -83,6 +84,15 @@ class Matmul(Weighted):
 
     def operate(self, x: Array, w: Array) -> Array:
         return np.asarray(x @ w)
+
+    def sample(self, sampler: Sampler) -> tuple[Array, Array]:
+        count, m, n, k = math.prod(self.batch), self.rows, self.columns, self.depth
+        batch = sampler.choose(count, most=4)
+        rows, columns = (sampler.choose(size, len(batch) * k) for size in (m, n))
+        a, b = (broadcast_positions(shape[:-2], self.batch, batch) for shape in (self.input, self.weight))
+        x = sampler.read("x", positions((count, m, k), a, rows))
+        w = sampler.read("w", positions((count, k, n), b, np.arange(k), columns))
+        return positions((count, m, n), batch, rows, columns), self.operate(x, w)
 
     def smaller(self) -> "Matmul":
         def shrunk(shape: Shape) -> Shape:

@@ -13,10 +13,11 @@ from gputune.core.dtype import FLOAT16, FLOAT32
 from gputune.core.errors import InputError, one_of, shown
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.ranges import ceil_div
+from gputune.core.sampling import VALUES, Sampler, positions
 from gputune.core.shapes import Shape, whole_numbers
 from gputune.core.space import Config
 from gputune.core.target import Target
-from gputune.core.workload import Array, CheckInputs, Tolerance, VendorCall, Workload
+from gputune.core.workload import Array, CheckInputs, CheckValues, Tolerance, VendorCall, Workload
 from gputune.templates.shrink import smaller_size
 from gputune.templates.source import build_kernel, spilled_to_memory
 from gputune.templates.variant import Rule, Variant, min_blocks, widest
@@ -126,6 +127,17 @@ class Norm(Workload):
         x = normal()
         x[..., -1] = min(2**15, math.ceil(1 + (math.log if self.kind == "softmax" else math.sqrt)(self.length)))
         yield case(x, normal())
+
+    def check_values(self, rng: np.random.Generator) -> CheckValues:
+        """Signs take turns, as a short row of nearly equal values would magnify any rounding."""
+        x = rng.integers(64, 256, (VALUES, 2)) * [1, -1] / 128
+        residual = {"residual": rng.integers(-32, 32, VALUES) / 128} if self.residual else {}
+        return CheckValues({**super().check_values(rng).arrays, "x": x, **residual})
+
+    def sample(self, sampler: Sampler) -> tuple[Array, Array]:
+        outputs = positions((self.rows, self.length), sampler.choose(self.rows, self.length))
+        places = {name: outputs[0] if name in PARAMETERS[self.kind] else outputs for name in self.input_shapes}
+        return outputs, self.reference({name: sampler.read(name, each) for name, each in places.items()})
 
     def tolerance(self, integers: bool, gain: float) -> Tolerance:
         sums = self.summation_error(self.length)

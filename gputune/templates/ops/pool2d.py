@@ -12,10 +12,11 @@ from gputune.core.analytic import Work
 from gputune.core.errors import InputError, one_of
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.ranges import ceil_div
+from gputune.core.sampling import VALUES, Sampler
 from gputune.core.shapes import LAYOUTS, Shape, format_shape, repeated, whole_numbers
 from gputune.core.space import Config
 from gputune.core.target import Target
-from gputune.core.workload import Array, CheckInputs, Tolerance, VendorCall
+from gputune.core.workload import Array, CheckInputs, CheckValues, Tolerance, VendorCall
 from gputune.templates.shrink import smaller_size
 from gputune.templates.variant import Rule, Variant, widest
 from gputune.templates.windows import Windowed, build_window_kernel
@@ -110,6 +111,16 @@ class Pool2d(Windowed):
         # Among negative numbers, padding that is taken for zeros wins a maximum, and moves an average.
         yield CheckInputs({"x": -1 - rng.random(self.input, np.float32)})
         yield CheckInputs({"x": rng.standard_normal(self.input, np.float32)})
+
+    def check_values(self, rng: np.random.Generator) -> CheckValues:
+        return CheckValues({"x": -2 * rng.random(VALUES)})
+
+    def sample(self, sampler: Sampler) -> tuple[Array, Array]:
+        channels = sampler.choose(self.channels, 16 * math.prod(self.window))
+        outputs, x, inside = self.sampled_windows(sampler, channels, channels)
+        if self.kind == "max":
+            return outputs, np.where(inside, x, -np.inf).max((2, 3))
+        return outputs, (x * inside).sum((2, 3)) / (inside | self.count_include_pad).sum((2, 3))
 
     def tolerance(self, integers: bool, gain: float) -> Tolerance:
         return (0, 0) if self.kind == "max" else (self.element.epsilon, self.summation_error(math.prod(self.window)))

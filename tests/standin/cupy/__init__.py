@@ -118,7 +118,8 @@ class ndarray(np.ndarray):
 
 def empty(shape, dtype=float):
     nbytes, now = int(np.prod(shape)) * np.dtype(dtype).itemsize, settings()
-    if nbytes > now.get("free", np.inf) or nbytes + counts["allocated"] > now.get("memory", np.inf):
+    room = min(now.get("free", np.inf), now.get("memory", np.inf) - counts["allocated"])
+    if nbytes > (now.get("managed", np.inf) if cuda._is_managed() else room):
         raise cuda.memory.OutOfMemoryError("Out of memory")
     array = HostDevice().empty(shape, dtype)
     cuda._allocated(array.base, nbytes)
@@ -199,7 +200,10 @@ class RawKernel:
     def _module(self):
         entries = ENTRIES if "count_differences" in self._code else [self._name]
         sizes = "".join(f"GPUTUNE_VISIBLE long size_{name}() {{ return sizeof {name}; }}" for name in self._constants)
-        return HostModule(self._code + sizes, entries, constants=self._constants)
+        code = self._code
+        for right, faulty in settings().get("faults", ()):  # as if this GPU executed other code
+            code = code.replace(right, faulty)
+        return HostModule(code + sizes, entries, constants=self._constants)
 
     def __call__(self, grid, block, args, **kwargs):
         assert all(isinstance(value, tuple) for value in (grid, block, args)) and set(kwargs) <= {"shared_mem"}

@@ -1,5 +1,6 @@
 """The stand-in's devices, streams, events and graphs."""
 
+import contextlib
 import ctypes
 import itertools
 import threading
@@ -98,6 +99,23 @@ class compiler:
 class memory:
     class OutOfMemoryError(MemoryError):
         pass
+
+
+def malloc_managed(size):
+    raise AssertionError("only CuPy calls an allocator")
+
+
+@contextlib.contextmanager
+def using_allocator(allocator=None):
+    before, _state.is_managed = _is_managed(), allocator is malloc_managed
+    try:
+        yield
+    finally:
+        _state.is_managed = before
+
+
+def _is_managed():
+    return getattr(_state, "is_managed", False)
 
 
 class Device:

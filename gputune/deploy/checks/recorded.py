@@ -1,0 +1,26 @@
+"""The configs that the records hold as wrong on a GPU."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gputune.core.trial import MEASURED, Failure
+from gputune.store.record import to_json
+from gputune.store.series import Series
+
+WRONG = (Failure.WRONG, Failure.UNWRITTEN, Failure.FAULT)
+
+
+class WrongRow(NamedTuple):
+    device: str
+    workload: str
+    config: str
+    template: str
+    message: str
+
+
+def wrong_rows(series: Iterable[Series]) -> Iterator[WrongRow]:
+    """A config that has passed since does not count."""
+    for one in (one for one in series if one.is_kernel and one.latest.evidence == MEASURED):
+        for row in one.standing[one.table.equals("failure", *WRONG, rows=one.standing)]:
+            texts = (one.table.text(column, row) for column in ("config", "template", "message"))
+            yield WrongRow(one.latest.device, to_json(one.workload), *texts)
