@@ -15,6 +15,7 @@ from gputune.backend import gpu, nvrtc, sass
 from gputune.backend.cache import cache_folder
 from gputune.backend.host.device import host_compiler, host_runtime
 from gputune.cli import options, output
+from gputune.cli.survey import check_kernels
 from gputune.core.errors import Error
 from gputune.core.target import TARGETS
 from gputune.core.trial import TrialError
@@ -30,11 +31,19 @@ EXTRAS = {
 
 
 def add_commands(commands: Any) -> None:
-    options.command(commands, "doctor", "check the driver, GPU, CuPy, NVRTC and host compiler", doctor)
+    parser = options.command(commands, "doctor", "check the driver, GPU, CuPy, NVRTC and host compiler", doctor)
+    parser.add_argument(
+        "--kernels",
+        nargs="*",
+        metavar="WORD",
+        help="check every kind of kernel on the GPU instead, or those of one operator, variant or type",
+    )
 
 
 def doctor(arguments: argparse.Namespace) -> int:
     """Fails only if what this machine would tune with is broken: a machine with no GPU can be healthy."""
+    if arguments.kernels is not None:
+        return check_kernels(arguments)
     has_gpu = gpu.has_nvidia_device()
     gpus: list[gpu.GpuInfo] = []  # filled by the check of that name
     checks: list[tuple[str, Callable[[], str], bool]] = [
