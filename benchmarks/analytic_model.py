@@ -7,13 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from scipy.stats import spearmanr
-from tables import load_tables
+from tables import Table, load_tables
 
 import gputune as gt
 from gputune.core.analytic import Work, estimate, register_cap
 from gputune.core.target import MIB, TARGETS
+from gputune.search.protocol import hashable
 from gputune.templates.built_in import BuiltInKernel
+from gputune.tuner.corrections import Factors, Timed
 
 GPUS = {
     "RTX2080Ti": replace(TARGETS["t4"], sms=68, clock_hz=1.545e9, bandwidth=616e9, l2_bytes=11 * MIB // 2),
@@ -69,6 +72,29 @@ def judge_ranking(folder: Path) -> None:
             f"{table.name}: Spearman {spearmanr(estimates, times).statistic:.2f}, "
             f"best of the top 8 {table.best / min(times[:8]):.2f} of the optimum, "
             f"median estimate / measured {statistics.median(a / b for a, b in zip(estimates, times, strict=True)):.2f}"
+        )
+        judge_corrections(table, [Timed(c, estimate(clblast_work(c), target), table.time_of(c)) for c in table.configs])
+
+
+def judge_corrections(table: Table, every: list[Timed], seeds: int = 5) -> None:
+    """Factors from the trials of a default search, judged on the configs that it did not try."""
+    scores: dict[str, list[tuple[float, float]]] = {"as it is": [], "corrected": []}
+    for seed in range(seeds):
+        tried: set[Any] = set()
+        task = gt.FunctionTask("gemm", table.space, lambda c, to=tried: to.add(hashable(c)) or table.time_of(c))
+        gt.tune(task, seed=seed)
+        rest = [one for one in every if hashable(one.config) not in tried]
+        times = np.array([one.measured for one in rest])
+        for found, layers in zip(
+            scores.values(), ([], [[o for o in every if hashable(o.config) in tried]]), strict=True
+        ):
+            correct = Factors(layers).correct
+            estimates = [correct(one.config, one.estimated) for one in rest]
+            top = times[np.argsort(estimates, kind="stable")[:8]]
+            found.append((spearmanr(estimates, times).statistic, np.mean(times.min() / top)))
+    for name, found in scores.items():
+        print(
+            "  on untried configs, {}: Spearman {:.2f}, mean speed of the top 8 {:.2f}".format(name, *np.mean(found, 0))
         )
 
 

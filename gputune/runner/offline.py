@@ -1,18 +1,28 @@
 """The runner for machines with no GPU: compile for real, estimate, and check each new leader on the CPU."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+from gputune.core.kernel import Usage
 from gputune.core.space import Config
 from gputune.core.trial import Outcome, TrialError
-from gputune.runner.base import Outcomes, Runner
-from gputune.runner.jobs import Candidate, check_on_host
+from gputune.runner.base import Origin, Outcomes, Runner
+from gputune.runner.jobs import Candidate, Policy, check_on_host
+from gputune.runner.pool import Pool
 from gputune.templates.tunable import Tunable
 
 
 class OfflineRunner(Runner):
+    def __init__(self, origin: Origin, builders: Pool, policy: Policy) -> None:
+        super().__init__(origin, builders, policy)
+        self.corrections: dict[str, Callable[[Config, float], float]] = {}  # of a config's estimate, by task
+
+    def estimate(self, tunable: Tunable, config: Config, usage: Mapping[str, Usage] | None = None) -> float:
+        correct, seconds = self.corrections.get(tunable.name), tunable.estimate(config, usage)
+        return correct(config, seconds) if correct else seconds
+
     @property
     def capacity(self) -> int:
         # The same on all but large machines, so that a seed fixes the sequence of trials.
@@ -41,7 +51,7 @@ class OfflineRunner(Runner):
             except TrialError as error:
                 outcomes[index] = Outcome.of(error)
             else:
-                built.append((tunable.estimate(candidate.config, candidate.binary.usage), index, candidate))
+                built.append((self.estimate(tunable, candidate.config, candidate.binary.usage), index, candidate))
         for seconds, index, candidate in sorted(built, key=lambda entry: entry[:2]):
             outcomes[index] = Outcome(seconds)
             if seconds < best:

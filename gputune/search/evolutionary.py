@@ -10,6 +10,7 @@ from gputune.core.errors import InputError, whole_number
 from gputune.core.space import Config
 from gputune.search.mutators import Mutator, crossover, redraw_knob, step_knob
 from gputune.search.protocol import Kin, NewConfigFilter, PostProcessor, SearchTask
+from gputune.search.shortlist import Shortlist
 
 if TYPE_CHECKING:
     from gputune.search.cost_model import CostModel
@@ -90,15 +91,17 @@ class Evolutionary:
             return self._open(task, models, count)
 
     def _open(self, task: SearchTask, models: _Models, count: int) -> list[Config]:
-        """Before there is anything to fit: other devices' winners, what the forecasts favour, and a wide spread."""
-        batch = NewConfigFilter(task, self._post_processors).take(_winners_elsewhere(task, 1), count // 2)
+        """Before there is anything to fit: other devices' winners, offline leaders, forecasts, and a wide spread."""
+        is_first = len(task.history) <= 1  # the default config may have come before
+        leaders = Shortlist().ask(task, count // 2) if task.estimate and is_first else []
+        batch = NewConfigFilter(task, self._post_processors).take([*_winners_elsewhere(task, 1), *leaders], count // 2)
 
         def sample(size: int) -> list[Config]:
             unseen = NewConfigFilter(task, self._post_processors)
             unseen.exclude(batch)
             return unseen.sample(size, thorough=False)
 
-        if models.forecasts and len(task.history) <= 1:  # the default config may have come first
+        if models.forecasts and is_first:
             pool = sample(int(2 * IMMIGRANTS / task.space._width))
             order = np.argsort(models.forecasts.on(pool).sum(axis=1), kind="stable")
             # Ever further down the ranking's first eighth, as the forecasts may be wrong.

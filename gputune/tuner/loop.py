@@ -16,7 +16,6 @@ from gputune.scheduler.policies import Objective, Scheduler, total
 from gputune.scheduler.progress import GIVE_UP_TRIALS
 from gputune.store.log import RunLog
 from gputune.store.record import DROP, TRIAL
-from gputune.templates.source_kernel import SourceTunable
 from gputune.tuner import functions
 from gputune.tuner.result import Event
 from gputune.tuner.retiming import Retimer, save_and_wait
@@ -87,8 +86,7 @@ class TuningLoop:
         retimer = Retimer(self.runner, self.run_log, self._deadline)
         retimer.retime({state: [state.passed_over] for state in self.states if state.passed_over})
         noisy = {state: len(state.outcomes) for state in self.states if retimer.applies_to(state)}
-        # No fingerprint shows an edit to the arrays that a reference captures.
-        rechecked = [state for state in self.states if isinstance(state.tunable, SourceTunable) and state.contenders]
+        rechecked = [state for state in self.states if state.outdated and state.contenders]
         retimer.confirm_winners(list(dict.fromkeys([*noisy, *rechecked])), warn=True)
         for state in self.states:
             self._review(state)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gputune.core.trial import DEFAULT, MEASURED, Outcome
 from gputune.runner.base import Runner
+from gputune.runner.offline import OfflineRunner
 from gputune.search.protocol import Strategy
 from gputune.store.log import RunLog
 from gputune.store.record import NAMES, to_json
@@ -13,6 +14,7 @@ from gputune.store.series import Series, all_series, best_series
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.user import UserKernel
 from gputune.tuner.carry import carried_over
+from gputune.tuner.corrections import correct_estimates
 from gputune.tuner.edits import follow_edits, with_several_versions, within_space
 from gputune.tuner.experience import share_experience
 from gputune.tuner.networks import network_labels
@@ -57,6 +59,8 @@ def prepare(
             if not is_named or state in edited or (isinstance(state.tunable, UserKernel) and not is_counted):
                 run_log.add(state.base, NAMES, None, Outcome())  # the run may have no other record for this task
     share_experience(states, [*unclaimed.values(), *older], deadline)
+    if isinstance(runner, OfflineRunner):
+        correct_estimates(states, runner, [*recorded, *older])
     return states
 
 

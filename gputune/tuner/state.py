@@ -12,6 +12,7 @@ from gputune.scheduler.progress import GIVE_UP_TRIALS, Progress
 from gputune.search.protocol import Experience, SearchTask, Strategy, hashable
 from gputune.store.record import SERIES_COLUMNS, Record, to_json
 from gputune.store.series import Series
+from gputune.templates.source_kernel import SourceTunable
 from gputune.templates.tunable import Tunable
 from gputune.tuner.result import TaskResult, billions_a_second, why_none_works
 from gputune.tuner.task import FunctionTask, Task, tunable_of
@@ -79,6 +80,8 @@ class TaskState:
         self._retimed_in_this_run: set[str] = set()
         self._champions: list[str] = []  # the configs with the fastest retimings of any earlier run
         self.passed_over: Config | None = None  # has to be checked and timed again before it can win
+        # Whether recorded leaders have to be tried again. No fingerprint shows an edit to a reference's own arrays.
+        self.outdated = isinstance(self.tunable, SourceTunable)
         self.blocked_in_a_row = 0
         self.seeds: list[Config] = [self.tunable.default()] if self.tunable else []  # tried before any search
         self.dropped: str | None = None
