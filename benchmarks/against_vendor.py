@@ -1,11 +1,12 @@
 """On a GPU: tunes each row of the speed targets, and sets it against PyTorch's call or a device copy.
 
-Prints a line of JSON for each row, with its seconds.
+Prints a line of JSON for each layer as soon as it is timed, and then one with the row's seconds.
 """
 
 import argparse
 import json
 import math
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from gputune.backend.gpu import Gpu, count_gpus
 from gputune.core.dtype import TF32
 from gputune.runner.options import RunnerOptions
 from gputune.tools.bench import bench, totals
+
+DEAREST = 5
+SMALL_FLOPS = 5e7
 
 
 def rows() -> dict[str, list[gt.Task]]:
@@ -40,7 +44,17 @@ def rows() -> dict[str, list[gt.Task]]:
             for name, keywords in types.items():
                 layout = "NHWC" if name.endswith("16") else "NCHW"
                 found[f"{network}-{batch}-{name}"] = gt.load_tasks(network, batch=batch, layout=layout, **keywords)
+        for name in ("float32", "float16"):
+            by_work = sorted(found[f"resnet50-{batch}-{name}"], key=lambda task: -task.count * task.workload.flops)
+            found[f"dearest-{batch}-{name}"] = by_work[:DEAREST]
     return found
+
+
+def small(task: gt.Task) -> gt.Task:
+    workload = task.workload.smaller()
+    share = min(1, SMALL_FLOPS / workload.flops)
+    sizes = {name: math.ceil(share * size) for name, size in workload.free_sizes().items()}
+    return replace(task, workload=workload.with_sizes(sizes))
 
 
 def copy_bandwidth() -> float:
@@ -60,15 +74,19 @@ def main() -> None:
     parser.add_argument("--records", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=600, help="of tuning for each row")
     parser.add_argument("--rows", nargs="+", choices=every_row, default=list(every_row))
+    parser.add_argument("--small", action="store_true", help="with sizes that the stand-in can run")
     arguments = parser.parse_args()
     count_gpus()
     for name in arguments.rows:
-        tasks = every_row[name]
+        tasks = [small(task) if arguments.small else task for task in every_row[name]]
         if name.endswith(TF32.name) and not TF32.on_tensor_cores((info := Gpu().info).target.capability):
             print(json.dumps({"row": name, "device": info.name, "absent": "this GPU has no TF32"}), flush=True)
             continue
         gt.tune(tasks, arguments.records, time_limit=arguments.seconds, runner="cuda")
-        compared = list(bench(tasks, arguments.records, RunnerOptions("cuda")))
+        compared = []
+        for layer in bench(tasks, arguments.records, RunnerOptions("cuda")):
+            compared.append(layer)
+            print(json.dumps(asdict(layer)), flush=True)
         result = {"row": name, "device": compared[0].device, "total": totals(compared)}
         if name.startswith("copy"):
             moved = sum(t.workload.itemsize * math.prod(shape) for t in tasks for shape in t.workload.shapes.values())
@@ -77,7 +95,7 @@ def main() -> None:
             result |= {"total": totals(compared[:1]), "baseline": compared[1].tuned}
         if name.startswith("attention"):
             result["each"] = [row.vendor and row.tuned and round(row.vendor / row.tuned, 2) for row in compared]
-        print(json.dumps(result | {"notes": sorted({row.note for row in compared})}), flush=True)
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

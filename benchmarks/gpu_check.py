@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, from a plain checkout, the most telling first.
+"""Everything that needs a GPU, from a plain checkout: first the 20 minutes that tell most, and with --long the rest.
 
 Run it again with the same --out to go on where it stopped. The folder then holds table.md for docs/performance.md,
 records/ for the project's records/, and results.json and log.txt. A step that fails does not stop the others.
@@ -8,13 +8,15 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import math
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,80 +24,114 @@ ROOT = Path(__file__).resolve().parents[1]
 GRACE_SECONDS = 5
 CLOSING_SECONDS = 20  # of a call, for the summary; and of a tuning step, to start and to save
 SHORTEST_TUNING = 60
+PATIENCE = 2  # a step is stopped at this many times its seconds, or at the end of the call
+STANDIN_SLOWNESS = 5
 UNFINISHED = "unfinished"
 NETWORKS = ("resnet50", "mobilenet_v2")
-TESTED_APART = ("templates", "same_bits", "generated", "model_ranges", "source_kernel", "ordinary_cuda")
 TYPES = ("float16", "float32", "bfloat16", "tf32")
+STANDIN, SMALL_SOURCE = "benchmarks/standin.py", "benchmarks/small_resnet.py"
+GPUTUNE = ["-m", "gputune"]
+# The files whose tests marked `gpu` are a step of their own, and its seconds.
+TESTS = {
+    "first-use-tests": (120, "first_use", "export_checks"),
+    "variants": (360, "templates"),
+    "split-k": (90, "same_bits"),
+    "generated": (120, "generated", "model_ranges"),
+    "own-kernels": (180, "source_kernel", "ordinary_cuda"),
+}
 
 
 @dataclass(frozen=True)
 class Step:
-    seconds: float  # the most that it may take; it starts only if that much is left
+    seconds: float  # what is planned for it; it starts only if that much is left
     arguments: list[Any]  # to Python
     after: str = ""  # a step that has to end first
     tunes: bool = False  # it takes whatever time is left, and its seconds add up over the calls
 
 
-def steps(folder: Path, source: str) -> dict[str, Step]:
-    records = ["--records", folder / "records.h5"]
-    gputune, kernels = ["-m", "gputune"], folder / "kernels"
-    tests = ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
+def row(name: str, records: Path, tuning: int, bench: int, *options: str) -> dict[str, Step]:
+    script = ["benchmarks/against_vendor.py", "--records", records, "--seconds", tuning, *options, "--rows", name]
+    return {name: Step(tuning + bench, script)}
+
+
+def short_steps(folder: Path, source: str, small: bool = False) -> dict[str, Step]:
+    """Are the kernels right, how fast are they, and does a whole model work?"""
+    records, kernels, size = folder / "records.h5", folder / "kernels", ["--small"] * small
+    given = [source, "--records", records, "--runner", "cuda", "--json"]
+    return {
+        "doctor-kernels": Step(120, [*GPUTUNE, "doctor", "--kernels", "--json"]),
+        **row("dearest-1-float32", records, 20, 30, *size),
+        **row("dearest-32-float32", records, 25, 45, *size),
+        **row("dense-float32", records, 20, 30, *size),
+        **row("dense-float16", records, 20, 30, *size),
+        **row("dearest-1-float16", records, 20, 30, *size),
+        **row("dearest-32-float16", records, 25, 45, *size),
+        **row("dense-bfloat16", records, 20, 30, *size),
+        **row("dense-tf32", records, 20, 30, *size),
+        "tune": Step(130, [*GPUTUNE, "tune", *given, "--time", 120]),
+        "bench": Step(90, [*GPUTUNE, "bench", *given], "tune"),
+        "export": Step(40, [*GPUTUNE, "export", records, "-o", kernels, "--measured-only"], "bench"),
+        "patch": Step(80, ["benchmarks/patched_resnet50.py", "--records", kernels, *size], "export"),
+        "first-use": Step(80, ["benchmarks/first_use.py", "--source", source]),
+        "doctor": Step(30, [*GPUTUNE, "doctor"]),
+        "bert": Step(110, ["benchmarks/patched_bert.py", "--records", records, "--seconds", 50, *size]),
+    }
+
+
+def long_steps(folder: Path, source: str) -> dict[str, Step]:
+    path = folder / "records.h5"
+    records, pytest = ["--records", path], ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
     parallel = ["-n", min(8, os.cpu_count() or 1)] if importlib.util.find_spec("xdist") else []
-    apart = " or ".join(f"test_{name}.py" for name in TESTED_APART)
+    apart = " or ".join(f"test_{name}.py" for _, *names in TESTS.values() for name in names)
 
     def main_job(batch: int) -> dict[str, Step]:
         given = [source, *records, "--runner", "cuda", "--json", *(["--batch", batch] if batch > 1 else [])]
         return {
-            f"tuning-{batch}": Step(900, [*gputune, "tune", *given], tunes=True),
-            f"bench-{batch}": Step(90 if batch == 1 else 180, [*gputune, "bench", *given], f"tuning-{batch}"),
+            f"tuning-{batch}": Step(900, [*GPUTUNE, "tune", *given], tunes=True),
+            f"bench-{batch}": Step(90 if batch == 1 else 180, [*GPUTUNE, "bench", *given], f"tuning-{batch}"),
         }
 
-    def row(name: str, tuning: int, bench: int) -> dict[str, Step]:
-        script = ["benchmarks/against_vendor.py", *records, "--seconds", tuning, "--rows", name]
-        return {name: Step(tuning + bench, script)}
-
     found = {
-        "doctor": Step(60, [*gputune, "doctor"]),
         **main_job(1),
-        "export": Step(60, [*gputune, "export", records[1], "-o", kernels, "--measured-only"], "bench-1"),
-        "patched-resnet50": Step(100, ["benchmarks/patched_resnet50.py", "--records", kernels], "export"),
+        "compiled-resnet50": Step(240, ["benchmarks/patched_resnet50.py", *records, "--compile"], "tuning-1"),
         **({} if Path(source).suffix else main_job(32)),
-        **row("dense-float32", 30, 50),
-        **row("dense-float16", 30, 50),
-        "variants": Step(360, [*tests, *parallel, "tests/test_templates.py"]),
-        "split-k": Step(90, [*tests, "tests/test_same_bits.py"]),
-        **row("attention", 60, 60),
-        **row("attention-causal", 60, 60),
-        **row("copy-decode", 15, 45),
-        **row("copy-norms", 15, 75),
-        **row("4-bit", 20, 40),
-        "bert": Step(200, ["benchmarks/patched_bert.py", *records, "--seconds", 90]),
+        **{
+            step: Step(seconds, [*pytest, *parallel, *(f"tests/test_{name}.py" for name in names)])
+            for step, (seconds, *names) in TESTS.items()
+        },
+        **row("attention", path, 60, 60),
+        **row("attention-causal", path, 60, 60),
+        **row("copy-decode", path, 15, 45),
+        **row("copy-norms", path, 15, 75),
+        **row("4-bit", path, 20, 40),
         "decoder": Step(400, ["benchmarks/patched_decoder.py", *records, "--seconds", 120]),
-        "generated": Step(120, [*tests, *parallel, "tests/test_generated.py", "tests/test_model_ranges.py"]),
         **{
             f"c-{name}": Step(400, ["benchmarks/exported_on_gpu.py", name, *records, "--seconds", 120])
             for name in ("resnet50", "bert")
         },
-        "own-kernels": Step(180, [*tests, *parallel, "tests/test_source_kernel.py", "tests/test_ordinary_cuda.py"]),
         "ranges": Step(300, ["benchmarks/ranges.py", "--seconds", 90]),
-        **row("dense-bfloat16", 30, 50),
-        **row("dense-tf32", 30, 50),
-        "tests": Step(180, [*tests, *parallel, "-k", f"not (each_failure or {apart})"]),
-        "fault-recovery": Step(60, [*tests, "tests/test_runners.py", "-k", "each_failure"]),
-        **row("copy-dense", 20, 60),
-        **row("copy-add", 10, 60),
-        **row("pooling", 10, 50),
+        "tests": Step(180, [*pytest, *parallel, "-k", f"not (each_failure or {apart})"]),
+        "fault-recovery": Step(60, [*pytest, "tests/test_runners.py", "-k", "each_failure"]),
+        **row("copy-dense", path, 20, 60),
+        **row("copy-add", path, 10, 60),
+        **row("pooling", path, 10, 50),
         "quiet-nights": Step(180, ["benchmarks/quiet_nights.py", source, *records], "bench-1"),
         "v100-sources": Step(60, ["benchmarks/v100_sources.py"]),
         "call-overhead": Step(20, ["benchmarks/call_overhead.py"]),
-        "compiled-resnet50": Step(240, ["benchmarks/patched_resnet50.py", "--records", kernels, "--compile"], "export"),
     }
     for dtype in TYPES:
         for batch in (1, 32):
             for network in NETWORKS:
                 if (network, dtype) != ("resnet50", "float32"):  # the main job
-                    found |= row(f"{network}-{batch}-{dtype}", 150, 90 if batch == 1 else 180)
+                    found |= row(f"{network}-{batch}-{dtype}", path, 150, 90 if batch == 1 else 180)
     return found
+
+
+def standin_steps(folder: Path) -> dict[str, Step]:
+    return {
+        name: replace(step, seconds=STANDIN_SLOWNESS * step.seconds, arguments=[STANDIN, *step.arguments])
+        for name, step in short_steps(folder, SMALL_SOURCE, small=True).items()
+    }
 
 
 def run(arguments: list[Any], seconds: float) -> tuple[str, str, str]:
@@ -128,23 +164,33 @@ def run(arguments: list[Any], seconds: float) -> tuple[str, str, str]:
         return verdict, output.read(), errors.read()
 
 
+def json_values(text: str) -> list[Any]:
+    """The objects that start a line. A step that was stopped leaves those that it had printed."""
+    found = []
+    for start in re.finditer(r"^{", text, re.MULTILINE):
+        with contextlib.suppress(ValueError):
+            found.append(json.JSONDecoder().raw_decode(text, start.start())[0])
+    return found
+
+
 def take(step: Step, earlier: dict[str, Any], left: float) -> tuple[dict[str, Any], str]:
     """The step's result, and all that it printed."""
-    start, arguments, seconds = time.monotonic(), step.arguments, min(step.seconds, left)
-    spent = earlier.get("seconds", 0) if step.tunes else 0  # the records keep what it bought
+    start, arguments, seconds = time.monotonic(), step.arguments, min(PATIENCE * step.seconds, left)
+    earlier = earlier if step.tunes else {}  # the records keep what it bought
     if step.tunes:
         # The default budget, stated: a time limit alone would lift it.
         listed = run([*arguments[:2], "tasks", arguments[3], "--json"], seconds)[1]
         trials = 128 * len(json.loads(listed)["tasks"]) if listed else 0
-        arguments = [*arguments, "--trials", trials, "--time", int(seconds - CLOSING_SECONDS)]
+        arguments = [*arguments, "--trials", trials, "--time", int(min(step.seconds, left) - CLOSING_SECONDS)]
     verdict, output, errors = run(arguments, seconds)
-    result = {"verdict": verdict, "seconds": round(spent + time.monotonic() - start, 1), "output": output[-4000:]}
-    with contextlib.suppress(ValueError):
-        result["output"] = json.loads(output)
+    spent, values = round(earlier.get("seconds", 0) + time.monotonic() - start, 1), json_values(output)
+    result = {"verdict": verdict, "seconds": spent, "values": values}
+    if step.tunes:
+        result["trials"] = earlier.get("trials", 0) + sum(value["new_trials"] for value in values)
     if verdict == "passed" and "pytest" in arguments and " passed" not in output:
         result["verdict"] = "skipped"
-    elif verdict == "passed" and step.tunes and result["output"]["stop_reason"] == "time_limit":
-        result["verdict"] = UNFINISHED if result["seconds"] < step.seconds - SHORTEST_TUNING else "timed out"
+    elif verdict == "passed" and step.tunes and values[-1]["stop_reason"] == "time_limit":
+        result["verdict"] = UNFINISHED if spent < step.seconds - SHORTEST_TUNING else "timed out"
     return result, output + errors
 
 
@@ -170,7 +216,8 @@ def work_through(every: dict[str, Step], folder: Path, seconds: float, only: lis
         results[name], printed = take(step, results.get(name, {}), left)
         stale = forget_what_follows(name)  # they measured what it left before
         queue = queue if only else list(dict.fromkeys([*stale, *queue]))
-        saved.write_text(json.dumps(results, indent=1))
+        saved.with_suffix(".new").write_text(json.dumps(results, indent=1))
+        saved.with_suffix(".new").replace(saved)
         with (folder / "log.txt").open("a") as log:
             print(f"===== {name}: {results[name]['verdict']}\n{printed}", file=log)
         print(f"{name}: {results[name]['verdict']} in {results[name]['seconds']} s", flush=True)
@@ -183,18 +230,26 @@ def work_through(every: dict[str, Step], folder: Path, seconds: float, only: lis
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    names = [*short_steps(Path(), ""), *long_steps(Path(), "")]
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--minutes", type=float, default=8, help="for this call (default 8); 200 are enough for all")
-    parser.add_argument(
-        "--only", nargs="+", choices=steps(Path(), ""), metavar="STEP", help="run just these, anew: %(choices)s"
-    )
+    parser.add_argument("--minutes", type=float, help="for this call (default 8, and no limit with --standin)")
+    parser.add_argument("--only", nargs="+", choices=names, metavar="STEP", help="run just these, anew: %(choices)s")
     parser.add_argument("--source", default="resnet50", help="the network to tune and bench")
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument("--long", action="store_true", help="go on to the long runs, which take about 200 minutes")
+    extent.add_argument("--standin", action="store_true", help="with no GPU: small sizes, and times that are made up")
     arguments = parser.parse_args()
     folder = arguments.out.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     source = str(Path(arguments.source).resolve()) if Path(arguments.source).suffix else arguments.source
-    results = work_through(steps(folder, source), folder, 60 * arguments.minutes - CLOSING_SECONDS, arguments.only)
-    verdict, *printed = run(["benchmarks/gpu_summary.py", folder, Path(source).name], CLOSING_SECONDS)
+    every = short_steps(folder, source) | (long_steps(folder, source) if arguments.long or arguments.only else {})
+    if arguments.standin:
+        every, source = standin_steps(folder), SMALL_SOURCE
+    if lacking := [name for name in arguments.only or () if name not in every]:
+        parser.error(f"the stand-in does not run {', '.join(lacking)}")
+    minutes = arguments.minutes or (math.inf if arguments.standin else 8)
+    results = work_through(every, folder, 60 * minutes - CLOSING_SECONDS, arguments.only)
+    verdict, *printed = run(["benchmarks/gpu_summary.py", folder, Path(source).name], PATIENCE * CLOSING_SECONDS)
     print(*printed, sep="")
     return int(any(each not in ("passed", UNFINISHED) for each in (verdict, *(r["verdict"] for r in results.values()))))
 

@@ -1,4 +1,4 @@
-"""gpu_summary.py DIR SOURCE: turns gpu_check.py's folder into the docs' table, and a record file to commit."""
+"""gpu_summary.py DIR SOURCE: turns gpu_check.py's folder into the docs' tables, and a record file to commit."""
 
 import json
 import sys
@@ -6,12 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import estimates
+import standin
+
 from gputune.core.wording import duration
 from gputune.store import hdf5
 from gputune.store.file import read_records
 from gputune.store.table import Table
+from gputune.templates.ops import describe_workload
 
 UNMEASURED = "unmeasured"
+TYPES = ("float32", "float16", "bfloat16", "tf32")
+FIRST_USE = "{slowest_seconds:.2f} s at most, {total_seconds:.1f} s in all, {later_launches} launches later"
+
+
+def kernels_right(output: dict[str, Any]) -> str:
+    failed = dict.fromkeys(f"{k['op']} {k['variant']} {k['dtype']}" for k in output["kernels"] if k["failure"])
+    return f"{output['right']} of {output['planned']}" + f"; not {', '.join(failed)}" * bool(failed)
 
 
 def ratios(output: dict[str, Any]) -> str:
@@ -28,26 +39,21 @@ def ratios(output: dict[str, Any]) -> str:
 
 
 def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]]:
-    passed = {name: result["output"] for name, result in results.items() if result["verdict"] == "passed"}
+    passed = {name for name, result in results.items() if result["verdict"] == "passed"}
 
-    def measured(step: str, text: Any = ratios) -> str:
-        after = (
-            step.replace("bench-", "tuning-")
-            if step.startswith("bench-")
-            else "tuning-1" * step.endswith("ed-resnet50")
-        )
-        return (
-            text(passed[step]) + (", not fully tuned" if after and after not in passed else "")
-            if step in passed
-            else UNMEASURED
-        )
+    def measured(step: str, text: Any = ratios, tuning: str = "") -> str:
+        """A step's last value sums it up. One that failed may still have printed it."""
+        if step not in results:
+            return UNMEASURED
+        values = [value for value in results[step]["values"] if "workload" not in value]
+        notes = [results[step]["verdict"]] * (step not in passed)
+        notes += ["not fully tuned"] * bool(tuning and tuning not in passed)
+        return ", ".join([*map(text, values[-1:]), *notes])
 
     def tuning(step: str) -> str:
-        result = results.get(step, {})
-        if not isinstance(result.get("output"), dict) or result["verdict"] == "failed":
-            return UNMEASURED
-        trials = sum(task["trials"] for task in result["output"]["tasks"])
-        return f"{trials:,} trials in {result['seconds'] / 60:.1f} min" + ("" if step in passed else ", unfinished")
+        return measured(
+            step, lambda _: f"{results[step]['trials']:,} trials in {results[step]['seconds'] / 60:.1f} min"
+        )
 
     def over(*others: str, ours: str = "patched") -> Any:
         return lambda times: "; ".join(
@@ -57,16 +63,26 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
 
     found = []
     for batch, aim in ((1, "1.3×"), (32, "1.0×")):
-        steps = {f"{source} float32": f"bench-{batch}"} | {
-            f"{network} {dtype}": f"{network}-{batch}-{dtype}"
-            for network in ("resnet50", "mobilenet_v2")
-            for dtype in ("float32", "float16", "bfloat16", "tf32")
-            if (network, dtype) != ("resnet50", "float32")
+        figures = {
+            **{f"resnet50's dearest layers, {dtype}": measured(f"dearest-{batch}-{dtype}") for dtype in TYPES[:2]},
+            **({f"{source} float32, tuned for 2 minutes": measured("bench")} if batch == 1 else {}),
+            f"{source} float32": measured(f"bench-{batch}", tuning=f"tuning-{batch}"),
+            **{
+                f"{network} {dtype}": measured(f"{network}-{batch}-{dtype}")
+                for network in ("resnet50", "mobilenet_v2")
+                for dtype in TYPES
+                if (network, dtype) != ("resnet50", "float32")
+            },
         }
-        found += [
-            (f"{what}, batch {batch}", "cuDNN's best call and layout", aim, measured(s)) for what, s in steps.items()
-        ]
+        found += [(f"{what}, batch {batch}", "cuDNN's best call and layout", aim, f) for what, f in figures.items()]
     return [
+        ("kernels of every variant", "the reference", "all right", measured("doctor-kernels", kernels_right)),
+        (
+            f"first use of {source}'s layers",
+            "the clock",
+            "1 s each, 10 s in all, no launch later",
+            measured("first-use", FIRST_USE.format_map),
+        ),
         *found,
         ("dense 4096³ float32", "cuBLAS with TF32 off", "0.95× on a V100", measured("dense-float32")),
         ("dense 4096³ float16", "cuBLAS", "0.93× on a V100, 0.6× on Hopper", measured("dense-float16")),
@@ -99,13 +115,13 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
             "a patched resnet50, batch 1",
             "the module that it came from",
             "1.0×",
-            measured("patched-resnet50", over("eager")),
+            measured("patch", over("eager")),
         ),
         (
             "a patched resnet50, batch 1",
             "the better of that and `torch.compile`",
             "1.3× under a CUDA graph",
-            measured("compiled-resnet50", over("eager", "compiled")),
+            measured("compiled-resnet50", over("eager", "compiled"), "tuning-1"),
         ),
         *(
             (
@@ -123,18 +139,41 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
     ]
 
 
+def layer_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
+    """Also those of steps that were stopped midway."""
+    values = (value for result in results.values() for value in result["values"])
+    layers = [each for value in values for each in value.get("tasks", [value]) if "vendor" in each]
+    return [
+        (
+            describe_workload(layer["workload"]),
+            *(duration(layer[column]) for column in ("default", "tuned", "vendor")),
+            f"{layer['vendor'] / layer['tuned']:.2f}×" if layer["vendor"] and layer["tuned"] else "-",
+            " ".join(layer["note"].split()),
+        )
+        for layer in {describe_workload(layer["workload"]): layer for layer in layers}.values()
+    ]
+
+
 def main(folder: Path, source: str) -> None:
-    saved, device = folder / "results.json", "no GPU"
-    if (folder / "records.h5").exists() and len(table := read_records(folder / "records.h5")):
+    saved, path, device, estimated = folder / "results.json", folder / "records.h5", "no GPU", []
+    if path.exists() and len(table := read_records(path)):
         # Without the host's name and the GPU's UUID, which are nobody else's business.
         records = [replace(table.record(row), host="", gpu_uuid="") for row in range(len(table))]
-        (folder / "records").mkdir(exist_ok=True)
-        (folder / "records" / f"{records[-1].target}.h5").write_bytes(hdf5.encode(Table.of(records)))
+        device, estimated = records[-1].device, estimates.rows(path)
         (folder / "records.h5.lock").unlink(missing_ok=True)
-        device = records[-1].device
-    head = [("work", "against", "aim", f"measured on {device}"), ("---",) * 4]
-    lines = head + rows(json.loads(saved.read_text()) if saved.exists() else {}, source)
-    text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        if device != standin.NAME:
+            (folder / "records").mkdir(exist_ok=True)
+            (folder / "records" / f"{records[-1].target}.h5").write_bytes(hdf5.encode(Table.of(records)))
+    results = json.loads(saved.read_text()) if saved.exists() else {}
+    figures = [row for row in rows(results, source) if row[-1] != UNMEASURED]
+    text = "\n".join(
+        (
+            f"On {device}" + ". The sizes are smaller than these rows say" * (device == standin.NAME) + ".\n",
+            estimates.markdown(("layer", "default", "tuned", "vendor", "speed-up", "note"), layer_rows(results)),
+            estimates.markdown(estimates.HEAD, estimated),
+            estimates.markdown(("work", "against", "aim", f"on {device}"), figures),
+        )
+    )
     (folder / "table.md").write_text(text, encoding="utf-8")
     print(text)
 

@@ -50,9 +50,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=Path, required=True, help="a record file or an export, of resnet50")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument("--small", action="store_true", help="small_resnet.py in its place")
     arguments = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    module, x = resnet().eval(), torch.randn(1, 3, 224, 224)
+    if arguments.small:
+        from small_resnet import module, x
+    else:
+        module, x = resnet().eval(), torch.randn(1, 3, 224, 224)
     expected = module(x)
     module, x = module.cuda(), x.cuda()
     modules = {"patched": gt.load(arguments.records, "cuda").patch(module, x), "eager": module}
