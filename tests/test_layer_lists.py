@@ -135,15 +135,16 @@ def test_limits(tmp_path):
 @pytest.mark.parametrize(
     ("name", "layers", "multiply_adds"),
     [
-        ("resnet18", 21, 1.814e9),
-        ("resnet50", 54, 4.089e9),
-        ("mobilenet_v2", 53, 0.301e9),
+        ("resnet18", 23, 1.814e9),
+        ("resnet50", 56, 4.089e9),
+        ("mobilenet_v2", 54, 0.301e9),
         ("bert_base", 75, 144 * 768**2 * 128),
     ],
 )
 def test_built_in_networks_have_their_known_sizes(name, layers, multiply_adds):
     tasks = gt.load_tasks(name)
-    assert sum(task.count for task in tasks) == layers == sum(len(task.layers) for task in tasks) and tasks.untuned
+    assert sum(task.count for task in tasks) == layers == sum(len(task.layers) for task in tasks)
+    assert bool(tasks.untuned) == (name == "bert_base")
     assert sum(task.count * task.workload.flops for task in tasks) / 2 == pytest.approx(multiply_adds, rel=2e-3)
 
 

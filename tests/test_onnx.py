@@ -111,14 +111,10 @@ def test_a_value_with_another_reader_is_not_fused_away(tmp_path):
     assert_matches(gt.load(None, "offline"), path, x=(4, 4))
 
 
-def test_the_packages_resnet50_is_the_built_in_one_and_its_poolings():
+def test_the_packages_resnet50_is_the_built_in_one_and_a_softmax():
     tasks = gt.load_tasks(LIGHT / "light_resnet50.onnx")
-    assert counted(tasks[:-3]) == counted(gt.load_tasks("resnet50"))
-    assert [task.workload for task in tasks[-3:]] == [
-        gt.Pool2d((1, 64, 112, 112), 3, 2, 1),
-        gt.Pool2d((1, 2048, 7, 7), kind="average"),
-        gt.Norm((1, 1000), "softmax"),
-    ]
+    assert counted(tasks[:-1]) == counted(gt.load_tasks("resnet50"))
+    assert tasks[-1].workload == gt.Norm((1, 1000), "softmax")
 
 
 def test_squeezenet_with_random_weights_matches(tmp_path):

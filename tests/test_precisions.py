@@ -207,7 +207,8 @@ def test_the_command_line_takes_both(cli, tmp_path):
         return json.loads(output)["tasks"]
 
     assert {task["workload"]["dtype"] for task in listed("resnet18", "--dtype", "bf16")} == {"bfloat16"}
-    assert {task["workload"]["precision"] for task in listed("resnet18", "--precision", "TF32")} == {"tf32"}
+    layers = [task["workload"] for task in listed("resnet18", "--precision", "TF32")]
+    assert {(layer["op"] == "pool2d", layer.get("precision")) for layer in layers} == {(False, "tf32"), (True, None)}
     (tmp_path / "net.csv").write_text("op,input,weight,bias,activation\ndense,24x40,36x40,yes,relu\nadd,2x8,8")
     dense, add = listed(tmp_path / "net.csv", "--precision", "tf32")
     assert (dense["name"], dense["workload"]) == (TF32.name, TF32.to_dict()) and "precision" not in add["workload"]

@@ -13,6 +13,7 @@ from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.conv2d import Conv2d
 from gputune.templates.ops.dense import Dense
 from gputune.templates.ops.norm import Norm
+from gputune.templates.ops.pool2d import Pool2d
 from gputune.tuner.task import Task, TaskList
 
 
@@ -50,12 +51,17 @@ class Settings(NamedTuple):
         conv = Conv2d(x, w, stride, window // 2, 1, groups, self.layout, self.dtype, True, residual, activation)
         return Task(conv, name=name)
 
+    def pool(self, name: str, size: int, channels: int, **settings: Any) -> Task:
+        x = image_shape(self.layout, self.batch, channels, (size, size))
+        return Task(Pool2d(x, layout=self.layout, dtype=self.dtype, **settings), name=name)
+
     def classifier(self, name: str, depth: int) -> Task:
         return Task(Dense((self.batch, depth), (1000, depth), self.dtype, bias=True), name=name)
 
 
 def _resnet(net: Settings, blocks: tuple[int, ...], bottleneck: bool) -> Iterator[Task]:
     yield net.conv("conv1", 224, 3, 64, 7, 2, "relu")
+    yield net.pool("maxpool", 112, 64, window=3, stride=2, padding=1)
     size, channels = 56, 64
     for stage, repeats in enumerate(blocks):
         width = 64 * 2**stage
@@ -72,6 +78,7 @@ def _resnet(net: Settings, blocks: tuple[int, ...], bottleneck: bool) -> Iterato
             if channels != filters:
                 yield net.conv(f"{name}.downsample", size, channels, filters, 1, stride)
             size, channels = size // stride, filters
+    yield net.pool("avgpool", size, channels, kind="average")
     yield net.classifier("fc", channels)
 
 
@@ -88,6 +95,7 @@ def _mobilenet_v2(net: Settings) -> Iterator[Task]:
             yield net.conv(f"{name}.project", size // stride, wide, filters, 1, residual=block > 0)
             size, channels, index = size // stride, filters, index + 1
     yield net.conv("features.18", size, channels, 1280, 1, 1, "relu6")
+    yield net.pool("avgpool", size, 1280, kind="average")
     yield net.classifier("classifier", 1280)
 
 
@@ -129,15 +137,14 @@ def _llama(net: Settings) -> Iterator[Task]:
 class Network(NamedTuple):
     layers: Callable[[Settings], Iterator[Task]]
     option: str  # what it takes besides batch and dtype
-    untuned: tuple[str, ...]
+    untuned: tuple[str, ...] = ()
     unfused: tuple[str, ...] = ()  # untuned too, without fused=True
 
 
-_RESNET_REST = ("max pooling", "global average pooling")
 NETWORKS = {
-    "resnet18": Network(lambda net: _resnet(net, (2, 2, 2, 2), bottleneck=False), "layout", _RESNET_REST),
-    "resnet50": Network(lambda net: _resnet(net, (3, 4, 6, 3), bottleneck=True), "layout", _RESNET_REST),
-    "mobilenet_v2": Network(_mobilenet_v2, "layout", ("global average pooling",)),
+    "resnet18": Network(lambda net: _resnet(net, (2, 2, 2, 2), bottleneck=False), "layout"),
+    "resnet50": Network(lambda net: _resnet(net, (3, 4, 6, 3), bottleneck=True), "layout"),
+    "mobilenet_v2": Network(_mobilenet_v2, "layout"),
     "bert_base": Network(
         _bert_base,
         "sequence",
