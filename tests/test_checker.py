@@ -105,7 +105,11 @@ FAULTS = {
 def run(workload, changes, old="", new=""):
     variant = changes.get("variant", "")
     operator = built_in(workload, "v100" if "volta" in variant else "a100")
-    config = changes if variant.endswith(("stem", "fused")) else operator.default() | changes
+    prefetching = operator.plainest() | {"vector": 16 // workload.itemsize, "stages": 2}
+    if variant == "mma":  # TF32 and bfloat16 are plainest on the float32 units
+        prefetching = {knob: value for knob, value in prefetching.items() if not knob.startswith("thread")}
+    config = changes if variant.endswith(("stem", "fused")) else prefetching | changes
+    assert operator.problem(config) is None
     kernel = operator.render(config)
     assert old in kernel.source
     kernel = replace(kernel, source=kernel.source.replace(old, new))

@@ -114,14 +114,16 @@ def test_doctor_runs_a_kernel_and_reports_any_failure(cli, standin, monkeypatch,
 
 
 def test_inspect(cli, net):
-    [task] = json.loads(cli("inspect", net, "--layer", "fc", "--config", '{"block_k": 16}', "--json")[1])["tasks"]
+    changes = '{"block_k": 16, "split_warps": 1}'
+    [task] = json.loads(cli("inspect", net, "--layer", "fc", "--config", changes, "--json")[1])["tasks"]
     [launch] = task["launches"]
     assert "BLOCK_K = 16" in task["source"] and task["seconds"] > task["roofline"] and task["evidence"] == "estimated"
     assert (
         launch["registers"] > 16 and launch["spill_bytes"] == 0 and 0 < launch["occupancy"] <= 1 and launch["waves"] > 0
     )
     assert launch["traffic"]["bank_conflicts"] == 0 < launch["traffic"]["shared_requests"]
-    products = 16 * 4 * 4 * task["config"].get("ahead", 1)  # the loop is unrolled over the tiles in flight
+    sums = task["config"]["thread_m"] * task["config"]["thread_n"]
+    products = 16 * sums * task["config"].get("ahead", 1)  # the loop is unrolled over the tiles in flight
     assert launch["notes"] if launch["main_loop"] is None else launch["main_loop"]["mix"]["FFMA"] == products
     output = cli("inspect", net, "--source")[1]
     assert all(word in output for word in ("roofline", "occupancy", "bank conflicts", "__global__"))

@@ -27,7 +27,7 @@ def records(tmp_path_factory):
     """Estimates for the V100, with Winograd as the convolution's winner, for its packed and scratch buffers."""
     path = tmp_path_factory.mktemp("records") / "v100.h5"
     gt.tune(TASKS[:2], path, 6, runner="offline")
-    config = built_in(CONV).default() | {"variant": "winograd4"}
+    config = built_in(CONV).plainest() | {"variant": "winograd4"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(BuiltInKernel, "default", lambda self: config)
         gt.tune(TASKS[2:], path, 1, runner="offline")
@@ -339,7 +339,7 @@ def test_the_launcher_makes_the_manifests_launches(records, tmp_path):
 
 @pytest.mark.gpu
 def test_the_launcher_runs_on_the_gpu(tmp_path, monkeypatch):
-    config = built_in(CONV).default() | {"variant": "winograd4"}
+    config = built_in(CONV).plainest() | {"variant": "winograd4"}
     monkeypatch.setattr(BuiltInKernel, "default", lambda self: config)
     gt.tune(TASKS[2:], tmp_path / "r.h5", 1, runner="cuda", devices=[0])
     gt.export(tmp_path / "r.h5", tmp_path / "kernels", prefix="acme")

@@ -111,7 +111,7 @@ def build(folder, *sources, compiler=("g++", "-std=c++17", "-x", "c++")):
 def test_the_launcher_follows_the_sizes(records, tmp_path):
     conv = gt.Conv2d((gt.Range(5, 8), 8, 9, 9), (8, 8, 3, 3), padding=1)
     with pytest.MonkeyPatch.context() as patch:  # for a repack, and several launches
-        config = built_in(conv).default() | {"variant": "winograd4"}
+        config = built_in(conv).plainest() | {"variant": "winograd4"}
         patch.setattr(type(built_in(conv)), "default", lambda self: config)
         gt.export(records, tmp_path / "k", for_tasks=[gt.Task(conv, name="conv")])
     example, kernels = build(tmp_path / "k", tmp_path / "k/example.cpp"), manifest(tmp_path / "k")["kernels"]

@@ -102,7 +102,7 @@ def test_nan_passes_through_activations(runner):
 @pytest.mark.parametrize("variant", ["winograd2", "simt_repacked"])
 def test_bind_repacks_once_and_plain_calls_never_serve_a_stale_repack(runner, variant, monkeypatch):
     conv = gt.Conv2d((1, 16, 6, 6), (16, 16, 3, 3), padding=1, residual=True)
-    config = built_in(conv).default() | {"variant": variant}
+    config = built_in(conv).plainest() | {"variant": variant}
     monkeypatch.setattr(BuiltInKernel, "default", lambda self: config)
     lib, (inputs, expected) = gt.load(None, runner), prepared(conv, runner)
     kernel = lib.bind(conv, w=inputs["w"])

@@ -183,9 +183,9 @@ def test_warm_and_cold_timings_do_not_mix_and_repacking_is_timed_apart(standin, 
 def test_both_ways_of_loading_a_module(cuda, way, monkeypatch):
     device, operator = gpu.Gpu(), built_in(gt.Dense((128, 64), (128, 64)))
     tiles = {"block_m": 256, "block_n": 64, "warp_m": 64, "thread_m": 8, "thread_n": 8, "block_k": 32}
-    kernel, case = operator.render(operator.default() | tiles), operator.cases()[0]
+    kernel, case = operator.render(operator.plainest() | tiles | {"stages": 2}), operator.cases()[0]
     if kernel.launches[0].shared_bytes > device.info.target.shared_per_block:
-        kernel = operator.render(operator.default() | tiles | {"stages": 1})
+        kernel = operator.render(operator.plainest() | tiles)
     if way == "ptx":  # as on a GPU that is newer than NVRTC
         older = [arch for arch in nvrtc.architectures() if arch < device.info.target.capability]
         if not older:

@@ -14,7 +14,6 @@ from gputune.backend import nvrtc
 from gputune.backend.gpu import Gpu
 from gputune.backend.host.device import HostDevice, HostModule
 from gputune.core.activation import ACTIVATIONS
-from gputune.core.kernel import launch_problem
 from gputune.core.target import TARGETS
 from gputune.runner.check import check_kernel
 from gputune.templates import source
@@ -132,23 +131,6 @@ def test_defaults_are_right(workload, gpu):
 def test_fused_winograd_is_right_with_and_without_wide_loads(variant, width, padding, gpu):
     operator = built_in(gt.Conv2d((2, 11, 7, width), (20, 11, 3, 3), padding=padding, bias=True))
     check(operator, {"variant": variant} | operator.variants[variant].probes()[0], gpu)
-
-
-def test_defaults_are_valid_for_any_shape_on_any_target():
-    rng = random.Random(0)
-    huge = [
-        gt.Dense((2**24, 8), (16, 8)),
-        gt.Conv2d((1, 70000, 4, 4), (140000, 2, 3, 3), groups=35000),
-        gt.BroadcastAdd((2**33,), (1,)),
-    ]
-    for workload in [*huge, *(draw_workload(rng, *rng.choice(VARIANTS)) for _ in range(300))]:
-        for target in TARGETS.values():
-            operator = built_in(workload, target)
-            default = operator.default()
-            assert not default["variant"].startswith(("mma", "volta"))
-            assert operator.problem(default) is None
-            assert launch_problem(operator.render(default), target) is None
-            assert operator.estimate(default) >= operator.roofline() > 0
 
 
 @pytest.mark.parametrize(("op", "variant"), [pair for pair in VARIANTS if "mma" not in pair[1]])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
+from gputune.core import analytic
 from gputune.core.analytic import Work
 from gputune.core.kernel import Kernel, resident_blocks
 from gputune.core.ranges import ceil_div
@@ -51,6 +52,11 @@ class Variant(ABC):
     def default(self) -> Config | None:
         """A config that is valid on the target, if this variant is a sound choice without tuning."""
         return None
+
+    def fastest(self, configs: Iterable[Config]) -> Config | None:
+        """By the analytic model, among those that are valid."""
+        ranked = sorted(configs, key=lambda config: sum(analytic.estimate(w, self.target) for w in self.work(config)))
+        return next((self.brief(each) for each in ranked if not self.problem({"variant": self.name} | each)), None)
 
     def plainest(self) -> Config | None:
         """Its default, without the parts that only make it faster."""

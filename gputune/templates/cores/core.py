@@ -18,7 +18,6 @@ class Core(ABC):
     header: str  # its CUDA side
     dtypes: tuple[DType, ...]
     capabilities: range = range(70, 1000)
-    can_be_default: bool = True
 
     on_tensor_cores: ClassVar[bool]
     transposes: ClassVar[bool]  # whether a K-major operand is turned on its way into shared memory
@@ -42,8 +41,8 @@ class Core(ABC):
         return {}
 
     @abstractmethod
-    def default_tiles(self, size: int) -> Config:
-        """The block, warp and depth for a square block of at most that size: 32, 64 or 128."""
+    def default_tiles(self, dtype: DType) -> list[Config]:
+        """The blocks, warps and depths that a default chooses among. The first is small, and fits any product."""
 
     def rules(self) -> list[Rule]:
         return []

@@ -56,10 +56,10 @@ class Gemm(Variant):
         return main_loop.loop_pruning(self.product)
 
     def default(self) -> Config | None:
-        return self.brief(main_loop.loop_default(self.product)) if self.core.can_be_default else None
+        return self.fastest(main_loop.loop_defaults(self.product))
 
     def plainest(self) -> Config | None:
-        return self.default() and main_loop.loop_plainest(self.product)
+        return self.brief(main_loop.loop_plainest(self.product)) if self.default() else None
 
     def probes(self) -> list[Config]:
         return main_loop.loop_probes(self.product)

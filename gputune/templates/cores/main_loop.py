@@ -1,17 +1,19 @@
 """The knobs of main_loop.cuh, and the rules that say which configs are valid and which have a chance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gputune.core.ranges import ceil_div
 from gputune.core.space import Config
 from gputune.templates.cores.product import Product, padded
-from gputune.templates.cores.tiling import slice_threads
+from gputune.templates.cores.tiling import Tiling, slice_threads
 from gputune.templates.cores.writer import WRITES, request_pattern
 from gputune.templates.variant import Rule, widest
 
 SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)  # the V100's 80 SMs want multiples of 5
+MOST_REGISTERS = 240  # for a default, by the guess: the compiler takes a few more
+SPLIT_REGISTERS = 16  # and more again to add up the shares of a split
 
 
 def loop_knobs(product: Product, is_whole_layer: bool = True) -> dict[str, Sequence[Any]]:
@@ -34,24 +36,30 @@ def loop_knobs(product: Product, is_whole_layer: bool = True) -> dict[str, Seque
     }
 
 
-def loop_default(product: Product) -> Config:
-    """The largest of three square tiles that still gives each SM a block, split along a deep K."""
-    sms = product.target.sms
-    size = next(
-        (size for size in (128, 64) if product.blocks(size, size) >= sms and min(product.m, product.n) >= size), 32
-    )
-    tiles = product.core.default_tiles(size)
-    blocks = product.blocks(tiles["block_m"], tiles["block_n"])
-    split = max(n for n in (1, 2, 4, 8, 16) if n == 1 or (blocks * n <= 4 * sms and product.k >= 256 * n))
-    ahead = 2 if size < 128 and blocks * split <= 4 * sms and product.k >= 128 else 1
-    write = "rows" if size < 128 and product.output.run % 4 else "registers"
-    pipeline = {"vector": _widest_vector(product), "stages": 2, "ahead": ahead}
-    return tiles | pipeline | {"split_k": split, "swizzle": 1, "write": write}
+def loop_defaults(product: Product) -> Iterator[Config]:
+    """A few sound configs, not all valid: each of the core's tiles, whole or split along K to fill the GPU."""
+    sms, vector = product.target.sms, _widest_vector(product)
+    # cp.async pays only where it moves wide pieces.
+    can_copy = _can_copy(product, vector) and min(product.vectors(vector, 3)) * product.itemsize >= 8
+    for tiles in product.core.default_tiles(product.dtype):
+        blocks, steps = product.blocks(tiles["block_m"], tiles["block_n"]), product.k // tiles["block_k"]
+        most = min(steps // 2, product.k // 128)
+        splits = {
+            max(n for n in SPLITS if n == 1 or (n <= most and blocks * n <= waves * sms)) for waves in (0, 1, 2, 4)
+        }
+        write = "rows" if product.output.run % 4 else "registers"
+        for split in sorted(splits):
+            is_light = tiles["warp_m"] * tiles["warp_n"] <= 1024 and blocks * split <= 2 * sms and steps > 2 * split
+            pipeline = {"stages": 3} if can_copy and steps >= 3 * split else {"stages": 2, "ahead": 1 + is_light}
+            swizzle = 8 if _swizzle_matters(product, tiles["block_m"], tiles["block_n"]) else 1
+            config = tiles | pipeline | {"vector": vector, "split_k": split, "swizzle": swizzle, "write": write}
+            if Tiling(product, config).registers + SPLIT_REGISTERS * (split > 1) <= MOST_REGISTERS:
+                yield config
 
 
 def loop_plainest(product: Product) -> Config:
     """Elements are loaded one by one, and nothing is prefetched or split."""
-    return product.core.default_tiles(32) | {"vector": 1, "stages": 1, "split_k": 1, "swizzle": 1}
+    return product.core.default_tiles(product.dtype)[0] | {"vector": 1, "stages": 1, "split_k": 1, "swizzle": 1}
 
 
 def loop_probes(product: Product, is_whole_layer: bool = True) -> list[Config]:
@@ -80,11 +88,6 @@ def loop_rules(product: Product) -> list[Rule]:
     def images_fit(block_n: int, write: str) -> bool:
         return write != "images" or product.holds_images(block_n)
 
-    def can_copy(vector: int, stages: int) -> bool:
-        unchanged = core.stored_bytes(product.dtype) == product.itemsize and not product.b.bits
-        words = min(product.vectors(vector, stages)) * product.itemsize >= 4
-        return stages <= 2 or (target.capability >= 80 and unchanged and words)
-
     def stages_fit(block_m: int, block_n: int, block_k: int, vector: int, stages: int) -> bool:
         return product.stage_bytes(block_m, block_n, block_k, vector, stages) * stages <= target.shared_per_block
 
@@ -100,7 +103,8 @@ def loop_rules(product: Product) -> list[Rule]:
         lambda warp_m, warp_n: warp_m * warp_n <= 32 * 128,
         lambda split_warps, block_k: block_k >= split_warps * core.depths(product.dtype)[0],
         lambda stages, ahead: ahead == 1 or stages == 2,
-        *(has_threads, images_fit, can_copy, stages_fit, sums_fit),
+        lambda vector, stages: stages <= 2 or _can_copy(product, vector),
+        *(has_threads, images_fit, stages_fit, sums_fit),
         *core.rules(),
     ]
 
@@ -151,11 +155,6 @@ def _tile_pruning(product: Product) -> list[Rule]:
     def slices_fill_gpu(block_m: int, block_n: int, split_warps: int, split_k: int) -> bool:
         return split_warps == 1 or product.blocks(block_m, block_n) * split_k <= 3 * sms
 
-    def swizzle_matters(block_m: int, block_n: int, swizzle: int) -> bool:
-        several = product.m > block_m and product.n > 4 * block_n and product.blocks(block_m, block_n) > sms
-        operand_bytes = (product.a.elements + product.b.elements) * product.itemsize
-        return swizzle == 1 or (several and operand_bytes > product.target.l2_bytes)
-
     return [
         little_padding,
         odd_tile_pays,
@@ -163,7 +162,7 @@ def _tile_pruning(product: Product) -> list[Rule]:
         write_suits_output,
         sound_block,
         slices_fill_gpu,
-        swizzle_matters,
+        lambda block_m, block_n, swizzle: swizzle == 1 or _swizzle_matters(product, block_m, block_n),
     ]
 
 
@@ -218,6 +217,17 @@ def _pipeline_pruning(product: Product) -> list[Rule]:
         return few_warps and light and product.k > 2 * block_k * split_k
 
     return [light_staging, depth_suits_size, wide_accesses, split_fills_gpu, stages_suit_depth, ahead_suits_grid]
+
+
+def _can_copy(product: Product, vector: int) -> bool:
+    """With cp.async, which more than 2 stages need."""
+    unchanged = product.core.stored_bytes(product.dtype) == product.itemsize and not product.b.bits
+    return product.target.capability >= 80 and unchanged and min(product.vectors(vector, 3)) * product.itemsize >= 4
+
+
+def _swizzle_matters(product: Product, block_m: int, block_n: int) -> bool:
+    several = product.m > block_m and product.n > 4 * block_n and product.blocks(block_m, block_n) > product.target.sms
+    return several and (product.a.elements + product.b.elements) * product.itemsize > product.target.l2_bytes
 
 
 def _widest_vector(product: Product) -> int:

@@ -22,10 +22,19 @@ class SimtCore(Core):
     def stored_bytes(self, dtype: DType) -> int:
         return 4
 
-    def default_tiles(self, size: int) -> Config:
-        warp_m, warp_n, thread = (32, 64, 8) if size == 128 else (16, 32, 4)
-        tiles = {"block_m": size, "block_n": size, "warp_m": warp_m, "warp_n": warp_n}
-        return tiles | {"thread_m": thread, "thread_n": thread, "block_k": 8}
+    def default_tiles(self, dtype: DType) -> list[Config]:
+        knobs = ("block_m", "block_n", "warp_m", "warp_n", "thread_m", "thread_n", "block_k", "split_warps")
+        rows = (
+            (32, 32, 16, 32, 4, 4, 8, 1),
+            (16, 64, 16, 32, 4, 4, 32, 2),
+            (32, 32, 32, 32, 8, 4, 32, 4),
+            (64, 64, 32, 32, 8, 4, 16, 1),
+            (64, 64, 32, 32, 8, 4, 32, 2),
+            (64, 128, 32, 64, 8, 8, 8, 1),
+            (128, 64, 32, 64, 8, 8, 8, 1),
+            (128, 128, 32, 64, 8, 8, 8, 1),
+        )
+        return [dict(zip(knobs, row, strict=True)) for row in rows]
 
     def rules(self) -> list[Rule]:
         def threads_fill_warp(warp_m: int, warp_n: int, thread_m: int, thread_n: int) -> bool:

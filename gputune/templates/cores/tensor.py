@@ -18,9 +18,23 @@ class TensorCore(Core):
     def depths(self, dtype: DType) -> tuple[int, ...]:
         return tuple(size // dtype.itemsize for size in (32, 64, 128, 256))
 
-    def default_tiles(self, size: int) -> Config:
-        size = min(size, 64)
-        return {"block_m": size, "block_n": size, "warp_m": size // 2, "warp_n": size // 2, "block_k": 32}
+    def default_tiles(self, dtype: DType) -> list[Config]:
+        knobs = ("block_m", "block_n", "warp_m", "warp_n", "block_k", "split_warps")
+        _, usual, deep, deepest = self.depths(dtype)
+        rows = (
+            (32, 32, 16, 16, usual, 1),
+            (16, 64, 16, 32, deepest, 4),
+            (32, 32, 32, 32, deep, 4),
+            (32, 64, 32, 32, deepest, 4),
+            (64, 64, 32, 32, usual, 1),
+            (64, 64, 32, 32, deep, 2),
+            (64, 128, 32, 64, usual, 1),
+            (128, 64, 64, 32, usual, 1),
+            (128, 128, 64, 32, usual, 1),
+            (128, 128, 64, 64, usual, 1),
+            (128, 256, 64, 64, usual, 1),
+        )
+        return [dict(zip(knobs, row, strict=True)) for row in rows]
 
     def fragment_registers(self, config: Config) -> int:
         return int(config["warp_m"] + config["warp_n"]) // 2
@@ -94,5 +108,5 @@ class Volta(TensorCore):
 
 WMMA = Wmma("wmma", "cores/wmma.cuh", (FLOAT16,))
 # These depend on fragment layouts, which WMMA does not. Later GPUs only imitate Volta's instruction, and slowly.
-VOLTA = Volta("volta", "cores/volta.cuh", (FLOAT16,), range(70, 75), can_be_default=False)
-MMA = Mma("mma", "cores/mma.cuh", (FLOAT16, BFLOAT16, TF32), range(80, 1000), can_be_default=False)
+VOLTA = Volta("volta", "cores/volta.cuh", (FLOAT16,), range(70, 75))
+MMA = Mma("mma", "cores/mma.cuh", (FLOAT16, BFLOAT16, TF32), range(80, 1000))

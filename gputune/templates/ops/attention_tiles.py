@@ -76,6 +76,10 @@ class Tiled(AttentionVariant):
         most = MAX_REGISTERS if self.depth <= 128 else 232
         return [config for config in super().configs() if self.registers(config) <= most]
 
+    def default(self) -> Config | None:
+        """Among blocks of up to 64 keys that leave the compiler registers to spare."""
+        return self.fastest(each for each in self.configs() if each["block_n"] <= 64 and self.registers(each) <= 216)
+
     def probes(self) -> list[Config]:
         tiles = [{"block_m": 16, "warp_m": 16, "block_n": 16}, {"block_m": 128, "warp_m": 32, "block_n": 64}]
         return [each | ({"hold_queries": at} if self.on_tensor_cores else {}) for at, each in enumerate(tiles)]

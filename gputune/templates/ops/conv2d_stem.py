@@ -62,6 +62,9 @@ class Stem(Variant):
             lambda tile_h: tile_h < max(4, 2 * conv.output_size[0]),
         ]
 
+    def default(self) -> Config | None:
+        return self.fastest(self.configs())
+
     def probes(self) -> list[Config]:
         return [
             {"tile_h": 2, "block_filters": 16, "warp_pixels": 16},

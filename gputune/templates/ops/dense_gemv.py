@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gputune.core.analytic import Work
-from gputune.core.dtype import FLOAT16
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.ranges import ceil_div
 from gputune.core.space import Config
@@ -55,11 +54,15 @@ class Gemv(Variant):
 
     def default(self) -> Config | None:
         dense = self.workload
-        if dense.rows > 4 or (dense.element is FLOAT16 and not dense.weight_bits):
+        if dense.rows > 4:
             return None
         if dense.weight_bits:
             return {"threads": 128, "team": 32, "features": 4, "depth": 1}
-        return {"threads": 128, "team": 32, "features": 1 + dense.gated, "depth": 4}
+        return self.fastest(
+            {"threads": 128, "team": team, "features": features, "depth": 4}
+            for team in (32, 128)
+            for features in (2, 4)
+        )
 
     def probes(self) -> list[Config]:
         return [
