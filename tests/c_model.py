@@ -54,6 +54,7 @@ class CModel:
         self.folder, self.work = Path(folder).absolute(), Path(work).absolute()
         entries, self.plan = read_folder(self.folder)
         self.kernels = {entry.name: entry.kernel for entry in entries}
+        self.probed = {entry.name for entry in entries if entry.probes}
         self.target, self.program = entries[0].target, self.work / "program"
         [header] = self.folder.glob("*_model.h")
         runtime = self.folder / header.name.replace("_model.h", ".c")
@@ -89,7 +90,7 @@ class CModel:
             (self.work / "index").write_text("".join(threads.map(lambda name: self._lines(name, name in used), names)))
         # GCC 12's leak check misjudges where a loaded library's thread-local storage lies, and crashes.
         settings["ASAN_OPTIONS"] = "intercept_tls_get_addr=0"
-        settings = as_checked(self.folder, self.work / "cache", self.kernels.keys() - used) | settings
+        settings = as_checked(self.folder, self.work / "cache", self.kernels.keys() - (used & self.probed)) | settings
         gpu = {"MOCK_CAPABILITY": self.target.capability, "MOCK_SHARED_BYTES": self.target.shared_per_block}
         settings = {name: str(value) for name, value in ({"MOCK_INDEX": self.work / "index"} | gpu | settings).items()}
         command = [self.program, *map(str, arguments)]

@@ -127,12 +127,12 @@ static CUresult check_kernel(const prefix_library* library, int index, char gpu[
     CUresult result = cuCtxGetDevice(&device);
     if (!result) result = cuDeviceGetName(gpu, NAME_BYTES, device);
     if (result || (check->passed_on && strcmp(check->passed_on, gpu) == 0)) return result;
+    const int has_cache = verdict_path(path, sizeof path, check->digest, gpu);
+    if (has_cache && stat(path, &status) == 0) return CUDA_SUCCESS;
     if (!check->probe_count) {
         fprintf(stderr, "gputune: %s has not been checked on %s; tune it there.\n", KERNELS[index].name, gpu);
         return CUDA_SUCCESS;
     }
-    const int has_cache = verdict_path(path, sizeof path, check->digest, gpu);
-    if (has_cache && stat(path, &status) == 0) return CUDA_SUCCESS;
     for (int i = 0; !result && i < check->probe_count; ++i)
         result = run_probe(library, index, &PROBES[check->first_probe + i]);
     if (!result && has_cache) write_verdict(path);
