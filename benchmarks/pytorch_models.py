@@ -14,7 +14,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gputune as gt
-from gputune.deploy.loader import KernelLoader
+from gputune.deploy.gate import Gate
 
 SIDE, TOKENS = 64, 8
 # These move no data.
@@ -85,8 +85,8 @@ def compare(name: str) -> None:
 
 def generate(name: str) -> None:
     module, ids = MODELS[name]()
-    patched, loaded, load = gt.load(None, "offline").patch(module.float()), [], KernelLoader._load
-    KernelLoader._load = lambda loader, match: loaded.append(match) or load(loader, match)
+    patched, loaded, load = gt.load(None, "offline").patch(module.float()), [], Gate._load
+    Gate._load = lambda gate, match: loaded.append(match) or load(gate, match)
     for count in (10, 50):
         settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
         same = torch.equal(patched.generate(ids, **settings), module.generate(ids, **settings))

@@ -8,7 +8,7 @@ import warnings
 import pytest
 
 import gputune as gt
-from gputune.deploy.loader import KernelLoader
+from gputune.deploy.gate import Gate
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -37,10 +37,8 @@ def lib():
 @pytest.fixture
 def loads(monkeypatch):
     """The kernels that have been loaded, by their entries."""
-    seen, load = [], KernelLoader._load
-    monkeypatch.setattr(
-        KernelLoader, "_load", lambda self, m: seen.append(m._kernel.launches[-1].entry) or load(self, m)
-    )
+    seen, load = [], Gate._load
+    monkeypatch.setattr(Gate, "_load", lambda self, m: seen.append(m._kernel.launches[-1].entry) or load(self, m))
     return seen
 
 

@@ -27,7 +27,7 @@ def test_positions_and_shapes_are_computed_at_each_run(runner, tmp_path):
     path = net.save(tmp_path / "m.onnx", net.ReduceMean(x, axes=[1]), net.Reshape(x, [-1]), net.Shape(x))
     lib = gt.load(None, runner)
     model = lib.model(path, {"x": (gt.Range(1, 3), gt.Range(2, 40), 4)})
-    lib._loader._load = None  # all is loaded by now
+    lib._loader._gate._load = None  # all is loaded by now
     assert_matches(model, path, (3, 40, 4), (1, 2, 4), (2, 17, 4), (1, 33, 4), (3, 40, 4))
 
 

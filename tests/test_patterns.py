@@ -120,7 +120,7 @@ def test_one_tuning_run_serves_every_size_of_a_range(bert, tmp_path):
     gt.tune(tasks, tmp_path / "r.h5", sum(len(task.workload.pieces()) for task in tasks), runner="offline")
     lib = gt.load(tmp_path / "r.h5", "offline", strict=True)
     model = lib.model(bert, shapes)
-    lib._loader._load = None  # all is loaded by now
+    lib._loader._gate._load = None  # all is loaded by now
     for batch, length in ((2, 3), (1, 1), (2, 1), (1, 3), (2, 2)):
         assert_runs(model, bert, x=normal(batch, length, 16), mask=padding(batch, length))
     with pytest.raises(gt.Error, match="strict=True"):

@@ -59,7 +59,7 @@ def test_one_tuning_run_serves_every_size_with_no_further_kernel(runner, tmp_pat
     inputs = {name: to_device(runner, array) for name, array in random_inputs(layer.within({"rows": 18})).items()}
     bound = lib.bind(layer, w=inputs["w"], bias=inputs["bias"])
     monkeypatch.setattr(nvrtc, "build", None)
-    monkeypatch.setattr(type(lib._loader), "_load", None)
+    monkeypatch.setattr(type(lib._loader._gate), "_load", None)
     for shape in ((1, 2), (1, 3), (2, 2), (1, 7), (2, 7), (2, 9)):
         sized = gt.Dense((*shape, 24), (20, 24), bias=True, activation="relu")
         values, match = random_inputs(layer.within({"rows": 18})), lib.lookup(sized)

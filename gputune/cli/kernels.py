@@ -180,7 +180,7 @@ def _inspect_task(task: Task | FunctionTask, entries: list[Entry], target: Targe
 def _changed(operator: Tunable, config: dict[str, Any], changes: Any) -> dict[str, Any]:
     """A change of variant starts from that variant's best estimate."""
     if not isinstance(changes, dict):
-        raise InputError('--config must be a JSON object, such as {"block_k": 16}')
+        raise InputError('--config must be a JSON object, such as {"split_k": 2}')
     if not isinstance(operator, BuiltInKernel):
         if config | changes not in operator.space():
             raise InputError(f"--config gives {config | changes}, which is not in the space of {operator.name}")

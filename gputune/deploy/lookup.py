@@ -219,9 +219,8 @@ class Catalog:
             return self._stored(max(exported, key=lambda e: self._cubin(e) is not None), tunable)
         if built_only:
             return None
-        return Match(
-            found="default", config=tunable.default(), evidence=DEFAULT, _kernel=tunable.render(tunable.default())
-        )
+        config = tunable.default()
+        return Match(found="default", config=config, evidence=DEFAULT, _kernel=tunable.render(config))
 
     def predates(self, workload: Workload) -> bool:
         """Whether files are loaded, and none has a kernel of the workload's optional operator, or optional dtype."""
@@ -272,7 +271,6 @@ class Catalog:
 
     def _nearest(self, operator: BuiltInKernel) -> Match | None:
         """The most similar tuned shape's config, among those that are valid and look about as fast as the default."""
-        default = operator.estimate(operator.default())
         alike = [
             entry
             for entry in self.entries
@@ -282,6 +280,7 @@ class Catalog:
                 entry.workload.get(key) == operator.identity.get(key) for key in ("op", "dtype", "precision", "layout")
             )
         ]
+        default = operator.estimate(operator.default()) if alike else 0
         for entry in sorted(alike, key=lambda entry: _distance(operator, entry)):
             if operator.problem(entry.config) is None and operator.estimate(entry.config) <= 1.25 * default:
                 origin = f"{entry.layers[0]} on {entry.device}"

@@ -109,7 +109,7 @@ class Conv2d(Windowed, Weighted):
         gemms = [gemm(self, target, core) for gemm in (ImplicitGemm, RepackedGemm) for core in CORES]
         winograds = [kind(self, target, tile) for kind in (Winograd, FusedWinograd) for tile in (2, 4)]
         stems = [Stem(self, target, core) for core in (VOLTA, MMA)]
-        return [Depthwise(self, target), *gemms, FirstLayer(self, target), *stems, *winograds]
+        return [Depthwise(self, target), *stems, *gemms, FirstLayer(self, target), *winograds]
 
     def operate(self, x: Array, w: Array) -> Array:
         x, w = x.transpose(self.pytorch_axes("x")), w.transpose(self.pytorch_axes("w"))
