@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Submodules are private.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from gputune.core.errors import Error as Error

@@ -72,6 +72,24 @@ def test_a_faulty_multiply_never_reaches_the_caller(multiply, standin, tmp_path)
     assert (result, loaded) == (710, 0) and layer.name in said and "doctor --kernels" in said
 
 
+def test_c_goes_by_a_failure_that_python_found(generated, standin, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUTUNE_CACHE", str(tmp_path / "cache"))  # the C program's too
+    standin(gpus=[["Mock GPU", 70]], faults=[("tanhf(", "atanf(")], exports=[str(generated)])
+    with pytest.raises(gt.Error, match="no kernel is left"):
+        gt.load(generated, "cuda").model()
+    assert loader(generated, tmp_path)()[0] == 710
+
+
+def test_a_tf32_kernel_is_held_to_its_own_reference(standin, tmp_path):
+    layer = gt.Dense((48, 64), (40, 64))
+    folder = exported(tmp_path, one_layer(tmp_path / "n.onnx", layer, random_inputs(layer)), "a100", precision="tf32")
+    gt.tune(layer, tmp_path / "full.h5", 1, runner="offline", target="a100")
+    new_model(standin, "a100")
+    standin(exports=[str(folder)])
+    gt.load([folder, tmp_path / "full.h5"], "cuda").model()
+    assert launches() == 1
+
+
 def test_a_plain_kernel_takes_the_place_of_one_that_repacks(standin, tmp_path):
     net = Builder(x=[1, 8, 8, 8])
     path = net.save(tmp_path / "net.onnx", *(net.Conv("x", net.random(8, 8, 3, 3), pads=[1] * 4) for _ in "ab"))
@@ -154,4 +172,4 @@ def test_an_offline_export_passes_on_the_gpu(tmp_path, monkeypatch):
     path, inputs = small_cnn(tmp_path / "net.onnx"), {"image": np.ones((1, 3, 8, 8), np.float32)}
     folder = exported(tmp_path, path, Gpu().info.target.name)
     assert_close(gt.load(folder, "cuda", compile=False).model().run(inputs)[0], onnx_runtime(path, inputs)[0])
-    assert len(list((tmp_path / "cache").glob("*.verdict"))) >= 3
+    assert len(list((tmp_path / "cache").glob("*.passed"))) >= 3

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -134,7 +135,7 @@ def test_the_runner_up_comes_before_the_default(standin, tmp_path):
     winner = gt.load(path, "offline").lookup(DENSE)
     second = next(config for config in ranked if config != winner.config)
     knobs = winner._kernel.source[: winner._kernel.source.index("#if")]
-    new_model(standin, "v100", (knobs, knobs + "#define __syncthreads() return\n"))
+    new_model(standin, "v100", (knobs, knobs + "#undef ACTIVATION\n#define ACTIVATION -v\n"))
     lib = gt.load(path, "cuda", strict=True)
     assert f"runs with {second}" in replaced(lambda: called(lib, DENSE))
     assert (lib.lookup(DENSE).config, lib.lookup(DENSE).seconds) == (second, None)
@@ -196,7 +197,7 @@ def test_after_a_crash_the_next_process_takes_another_kernel(standin):
     layer = gt.Dense((48, 64), (40, 64), "float16")
     right = "mma_8x8x4<TileA::K_MAJOR, TileB::K_MAJOR>("
     new_model(standin, "v100", (right, f"store((float*)8, 0.0f), {right}"))
-    with pytest.raises(gt.Error, match=r"crashed in its check.*start again"):
+    with pytest.raises(gt.Error, match=r"crashed in its check.*again"):
         gt.load(runner="cuda").prepare([layer])
     with pytest.raises(gt.Error, match="had failed before"):
         gt.load(runner="cuda").prepare([DENSE])
@@ -208,7 +209,7 @@ def test_after_a_crash_the_next_process_takes_another_kernel(standin):
 def test_a_full_gpu_is_no_verdict(standin):
     new_model(standin)
     standin(free=0, managed=0)
-    with pytest.raises(gt.Error, match="too little memory is free to check"):
+    with pytest.raises(gt.Error, match=r"could not be checked.*too little memory"):
         gt.load(runner="cuda").prepare([DENSE])
     standin(managed=2**30)
     gt.load(runner="cuda").prepare([DENSE])
@@ -254,9 +255,56 @@ def test_a_users_kernel_is_held_to_its_reference(standin, tmp_path, monkeypatch)
         gt.load(path, "cuda").bind("scale")
 
 
-def test_generated_kernels_are_checked(standin, tmp_path):
+@pytest.mark.parametrize(
+    ("chain", "fault"),
+    [
+        (lambda net: net.Tanh(net.Log("x")), ("tanhf(", "atanf(")),
+        (lambda net: net.Sqrt(net.Sub("x", 4.0)), ("sqrtf(", "7 + sqrtf(")),
+        (lambda net: net.Where(net.Less("x", 0.0), -np.inf, "x"), ("-INFINITE)", "0)")),
+        (lambda net: net.Cast(net.Exp("x"), to=7), ("expf(", "1 + expf(")),
+    ],
+)
+def test_generated_kernels_are_checked(chain, fault, standin, tmp_path):
     net = Builder(x=[4, 8])
-    path, x = net.save(tmp_path / "net.onnx", net.Tanh(net.Log("x"))), np.full((4, 8), 2, np.float32)
-    new_model(standin, "v100", ("tanhf(", "atanf("))
+    path = net.save(tmp_path / "net.onnx", chain(net))
+    new_model(standin, "v100", fault)
     with pytest.raises(gt.Error, match="no kernel is left for generated_"):
-        gt.load(runner="cuda").model(path).run({"x": x})
+        gt.load(runner="cuda").model(path)
+
+
+def test_a_gpu_may_round_its_functions_otherwise(standin, tmp_path):
+    net = Builder(x=[64, 32], d=[32])
+    path = net.save(tmp_path / "net.onnx", net.Sin(net.Div("x", net.Pow(1e4, "d"))))
+    new_model(standin, "v100", ("powf(", "1.0000002f * powf("))
+    gt.load(runner="cuda").model(path)
+    assert launches() == 1
+
+
+def test_a_float_saturates_on_its_way_to_an_integer(runner, tmp_path):
+    net, x = Builder(x=[4]), np.float32([np.inf, -np.inf, -2.5, 2.5])
+    path = net.save(tmp_path / "net.onnx", net.Cast("x", to=7), net.Cast("x", to=13))
+    signed, unsigned = gt.load(runner=runner).model(path).run({"x": x})
+    assert (signed.tolist(), unsigned.tolist()) == ([2**63 - 1, -(2**63), -2, 2], [2**64 - 1, 0, 0, 2])
+
+
+def test_an_error_of_the_machine_is_no_verdict(standin, monkeypatch):
+    def refuse(*args):
+        raise import_cupy().cuda.runtime.CUDARuntimeError("cudaErrorNotSupported")
+
+    new_model(standin)
+    with monkeypatch.context() as patch, pytest.raises(gt.Error, match=r"could not be checked.*NotSupported"):
+        patch.setattr(Gpu, "empty", refuse)
+        gt.load(runner="cuda").prepare([DENSE])
+    called(gt.load(runner="cuda"), DENSE)
+
+
+def test_a_kernel_that_does_not_compile_gives_way(standin, monkeypatch):
+    new_model(standin)
+    render = BuiltInKernel.render
+
+    def spoilt(self, config):
+        kernel = render(self, config)
+        return replace(kernel, source=kernel.source + "oops" * (config["variant"] == "volta"))
+
+    monkeypatch.setattr(BuiltInKernel, "render", spoilt)
+    assert "does not load" in replaced(lambda: called(gt.load(runner="cuda"), gt.Dense((48, 64), (40, 64), "float16")))

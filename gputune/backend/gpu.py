@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import tempfile
 import threading
 import uuid
@@ -218,6 +219,12 @@ class Gpu(Device):
     @property
     def stream(self) -> Any:
         return self.cupy.cuda.get_current_stream()
+
+    def is_capturing(self) -> bool:
+        """Whether this thread is recording a graph, with CuPy or with PyTorch."""
+        torch = sys.modules.get("torch")
+        in_torch = torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return bool(in_torch or self.stream.is_capturing())
 
     @contextmanager
     def on_stream(self, stream: Any) -> Iterator[None]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gputune.core.kernel import ARRIVALS
 from gputune.core.trial import MEASURED
 from gputune.core.workload import Array
 from gputune.deploy.c_text import array, data, row, string
@@ -21,9 +22,10 @@ def check_tables(entries: Sequence[Entry]) -> str:
         kernel = entry.kernel
         passed_on = string(entry.device) if entry.evidence == MEASURED else "NULL"
         checks.append(row(string(code_digest(kernel, entry.cubin)), passed_on, len(probes), len(entry.probes)))
+        counters = next((at for at, buffer in enumerate(kernel.buffers) if buffer.name == ARRIVALS), -1)
         for probe in entry.probes:
             output = (kernel.buffers.index(kernel.output), probe.low.itemsize, int("float" in probe.low.dtype.name))
-            probes.append(row(len(fills), len(sizes), len(samples), len(probe.places), *output))
+            probes.append(row(len(fills), len(sizes), len(samples), len(probe.places), *output, counters))
             sizes += [probe.sizes[name] for name, _, _ in kernel.ranges]
             for buffer in kernel.buffers:
                 drawn = ["NULL", 0, 0, 0, 0]
@@ -36,7 +38,7 @@ def check_tables(entries: Sequence[Entry]) -> str:
     return "\n\n".join(
         [
             array("check_info KERNEL_CHECKS", checks, row('""', "NULL", 0, 0)),
-            array("probe_info PROBES", probes, row(*[0] * 7)),
+            array("probe_info PROBES", probes, row(*[0] * 8)),
             array("fill_info FILLS", fills, row(0, "NULL", 0, 0, 0, 0)),
             f"static const long long PROBE_SIZES[] = {row(*sizes, 0)};",
             array(

@@ -16,7 +16,8 @@ from gputune.core.kernel import identifier
 from gputune.core.trial import DEFAULT, ESTIMATED, MEASURED, UNCHECKED, TrialError
 from gputune.core.workload import Workload
 from gputune.deploy import folder
-from gputune.deploy.checks.probe import generated_probe, operator_probes
+from gputune.deploy.checks.generated import generated_probes
+from gputune.deploy.checks.probe import operator_probes
 from gputune.deploy.checks.recorded import wrong_rows
 from gputune.deploy.checks.verdicts import REPORT
 from gputune.deploy.entry import GENERATED, Entry
@@ -177,7 +178,7 @@ def _with_probes(entry: Entry, plan: Plan | None) -> Entry:
     if entry.workload["op"] in OPERATORS:
         probes = operator_probes(BuiltInKernel(workload_from_dict(entry.workload), entry.target), entry.config)
     elif plan and entry.name in plan.signatures:
-        probes = [generated_probe(entry.kernel, plan.signatures[entry.name])]
+        probes = generated_probes(entry.kernel, plan.signatures[entry.name])
     return replace(entry, probes=[probe.thinned() for probe in probes])
 
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable
 
 from gputune.backend.gpu import Gpu, trial_failures
 from gputune.backend.host.device import HostDevice
+from gputune.core.digest import digest_of
 from gputune.core.errors import Error
 from gputune.core.kernel import Launcher
-from gputune.core.trial import MEASURED, TrialError
+from gputune.core.trial import MEASURED, Failure, TrialError
 from gputune.core.versions import hashed_part
+from gputune.deploy.checks.generated import generated_probes
 from gputune.deploy.checks.on_gpu import run_probe
-from gputune.deploy.checks.probe import generated_probe, operator_probes
+from gputune.deploy.checks.probe import operator_probes
 from gputune.deploy.checks.verdicts import PASSED, REPORT, Verdicts, code_digest
 from gputune.deploy.lookup import Catalog, Match, Stored
 from gputune.graph.plan import Signature
@@ -19,6 +21,8 @@ from gputune.runner.user_checks import cases_on
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.tunable import Tunable
 from gputune.templates.user import UserKernel
+
+ITS_OWN_FAULT = (Failure.COMPILE, Failure.LAUNCH)
 
 
 class CheckWarning(UserWarning):
@@ -45,7 +49,12 @@ class Gate:
         report = "" if isinstance(tunable, UserKernel) else f" {REPORT}"
         for match in matches:
             if not (verdict := self._known(tunable, match)) or verdict == PASSED:
-                launcher = self._load(match)
+                try:
+                    launcher = self._load(match)
+                except TrialError as error:
+                    if not self._gpu or not isinstance(tunable, BuiltInKernel) or error.failure not in ITS_OWN_FAULT:
+                        raise Error(f"the kernel {match._kernel.launches[-1].entry} does not load: {error}") from error
+                    verdict = f"it does not load: {error}"
                 verdict = verdict or self._checked(name, tunable, match, launcher, signature)
             if verdict == PASSED:
                 break
@@ -71,8 +80,12 @@ class Gate:
         assert self._verdicts
         if check := self._check(tunable, match, launcher, signature):
             return self._verdicts.reach(_key(tunable, match), name, check)
-        mend = "tune it there, or bind its Template with compile=True" if tunable else "export the model again"
-        message = f"{name} runs unchecked on {self._catalog.device}, as its files hold no right outputs; {mend}"
+        cause = "its export holds no right outputs; export the model again"
+        if tunable:
+            cause = "its files hold no reference; tune it there, or pass the kernel itself and allow compiling"
+        elif signature and self._may_compile:
+            cause = "it gives nothing but NaN for the inputs that were tried"
+        message = f"{name} runs unchecked on {self._catalog.device}, as {cause}"
         warnings.warn(message, CheckWarning, stacklevel=6)
         return PASSED
 
@@ -89,7 +102,7 @@ class Gate:
         if isinstance(tunable, BuiltInKernel):
             probes = operator_probes(tunable, match.config)  # those of an export, with more of the outputs
         elif signature and not probes and self._may_compile:
-            probes = [generated_probe(kernel, signature)]
+            probes = generated_probes(kernel, signature)
 
         def check() -> None:
             for probe in probes:
@@ -99,16 +112,13 @@ class Gate:
 
     def _load(self, match: Match) -> Launcher:
         kernel, gpu = match._kernel, self._gpu
-        try:
-            if gpu is None:
-                if not self._may_compile:
-                    raise Error("compile=False needs a GPU: offline, kernels have to be built with the host compiler")
-                return HostDevice().load(kernel)
-            # A new thread starts on GPU 0, and a module belongs to the GPU that was current when it loaded.
-            with trial_failures(), gpu.cupy.cuda.Device(gpu.info.index):
-                return gpu.load_image(kernel, match._cubin) if match._cubin else gpu.load(kernel)
-        except TrialError as error:
-            raise Error(f"the kernel {kernel.launches[-1].entry} does not load: {error}") from error
+        if gpu is None:
+            if not self._may_compile:
+                raise Error("compile=False needs a GPU: offline, kernels have to be built with the host compiler")
+            return HostDevice().load(kernel)
+        # A new thread starts on GPU 0, and a module belongs to the GPU that was current when it loaded.
+        with trial_failures(), gpu.cupy.cuda.Device(gpu.info.index):
+            return gpu.load_image(kernel, match._cubin) if match._cubin else gpu.load(kernel)
 
 
 def _key(tunable: Tunable | None, match: Match) -> str:
@@ -116,6 +126,5 @@ def _key(tunable: Tunable | None, match: Match) -> str:
     digest = code_digest(match._kernel, match._cubin)
     if not isinstance(tunable, UserKernel):
         return digest
-    return digest + hashed_part(
-        tunable.template.version if isinstance(tunable.template, Stored) else tunable.fingerprint
-    )
+    version = tunable.template.version if isinstance(tunable.template, Stored) else tunable.fingerprint
+    return digest_of((digest, hashed_part(version)), 32)

@@ -47,7 +47,7 @@ class KernelLoader:
     def lookup(self, workload: Workload | Template) -> Match:
         """The first kernel that is not known to be wrong here."""
         match = self._lookup(workload, self.strict)
-        tunable, matches = self._in_turn(workload, match, self.strict)
+        tunable, matches = self._in_turn(self.resolved(workload), match, self.strict)
         return next((each for each in matches if not self._gate.known_fault(tunable, each)), match)
 
     def resolved(self, workload: W) -> W:
@@ -123,7 +123,7 @@ class KernelLoader:
 
     def _in_turn(self, workload: Workload | Template, match: Match, strict: bool) -> tuple[Tunable, Iterator[Match]]:
         """What the match was made for; and it, with those that may take its place."""
-        tunable = tunable_of(match.serves or self.resolved(workload), self.catalog.target)
+        tunable = tunable_of(match.serves or workload, self.catalog.target)
         matches = self.catalog.successors(tunable, match, built_only=not self.may_compile)
         return tunable, (each for each in matches if each._is_tuned or not (strict and match._is_tuned))
 
@@ -138,7 +138,7 @@ class KernelLoader:
                 return shared.on(shared.program.at(workload.free_sizes(), workload.shapes))
         with self._loading.setdefault(workload, threading.Lock()):
             if workload not in self._kernels:
-                tunable, matches = self._in_turn(workload, match, self.strict and not quiet)
+                tunable, matches = self._in_turn(self.resolved(workload), match, self.strict and not quiet)
                 served, launcher = self._gate.first_sound(tunable.name, tunable, matches)
                 if served._kernel is match._kernel and not match._is_tuned and not quiet:
                     used = "the default config" if match.found == "default" else f"the config of {match.origin}"

@@ -103,6 +103,8 @@ class Model:
             return execution
 
     def _loaded(self, plan: Plan, launchers: dict[str, Launcher]) -> Execution:
+        if self._loader.gpu and self._loader.gpu.is_capturing():  # which the threads below cannot see
+            raise Error("a model cannot be prepared and checked while a CUDA graph is being captured")
         rest = {name: kernel for name, kernel in plan.kernels.items() if name not in launchers}
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
             loaded = list(threads.map(self._loader.given, rest, rest.values(), map(plan.signatures.get, rest)))

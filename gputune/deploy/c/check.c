@@ -13,6 +13,7 @@ typedef struct {
 typedef struct {
     int first_fill, first_size, first_sample, sample_count;
     int output, element_bytes, is_float;
+    int counters; /* the buffer that has to end as zeros, as a model never clears it; or -1 */
 } probe_info;
 
 /* An input repeats `period` values that a hash draws from a list. Other buffers start as NaN. */
@@ -71,6 +72,15 @@ static CUresult compare_sample(CUdeviceptr output, const probe_info* probe) {
     return CUDA_SUCCESS;
 }
 
+static CUresult require_zeros(CUdeviceptr start, size_t bytes) {
+    char* copy = (char*)malloc(bytes);
+    CUresult result = copy ? cuMemcpyDtoH(copy, start, bytes) : CUDA_ERROR_OUT_OF_MEMORY;
+    for (size_t i = 0; !result && i < bytes; ++i)
+        if (copy[i]) result = CUDA_ERROR_ASSERT;
+    free(copy);
+    return result;
+}
+
 static CUresult run_probe(const prefix_library* library, int index, const probe_info* probe) {
     const kernel_info* kernel = &KERNELS[index];
     CUdeviceptr* buffers = (CUdeviceptr*)calloc((size_t)kernel->buffer_count, sizeof *buffers);
@@ -87,21 +97,23 @@ static CUresult run_probe(const prefix_library* library, int index, const probe_
     /* After an error too: queued work may use what is about to be freed. */
     const CUresult waited = cuStreamSynchronize(NULL);
     if (!result) result = waited ? waited : compare_sample(buffers[probe->output], probe);
+    if (!result && probe->counters >= 0)
+        result = require_zeros(buffers[probe->counters], FILLS[probe->first_fill + probe->counters].bytes);
     for (int i = 0; i < kernel->buffer_count; ++i)
         if (buffers[i]) cuMemFree(buffers[i]);
     free(buffers);
     return result;
 }
 
-/* The file in gputune's cache that says that a kernel has passed on a model of GPU. Gives 0 if there is no cache. */
-static int verdict_path(char* path, size_t room, const char* digest, const char* gpu) {
+/* The file in gputune's cache that has a kernel's verdict on a model of GPU. Gives 0 if there is no cache. */
+static int verdict_path(char* path, size_t room, const char* digest, const char* gpu, const char* verdict) {
     static const char* const places[][2] = {
         {"GPUTUNE_CACHE", ""}, {"XDG_CACHE_HOME", "/gputune"}, {"HOME", "/.cache/gputune"}};
     const unsigned long model = checksum(0, (const unsigned char*)gpu, strlen(gpu));
     for (int i = 0; i < 3; ++i) {
         const char* folder = getenv(places[i][0]);
         if (!folder || !*folder) continue;
-        const int length = snprintf(path, room, "%s%s/%s.%08lx.passed", folder, places[i][1], digest, model);
+        const int length = snprintf(path, room, "%s%s/%s.%08lx.%s", folder, places[i][1], digest, model, verdict);
         return length > 0 && (size_t)length < room;
     }
     return 0;
@@ -127,7 +139,9 @@ static CUresult check_kernel(const prefix_library* library, int index, char gpu[
     CUresult result = cuCtxGetDevice(&device);
     if (!result) result = cuDeviceGetName(gpu, NAME_BYTES, device);
     if (result || (check->passed_on && strcmp(check->passed_on, gpu) == 0)) return result;
-    const int has_cache = verdict_path(path, sizeof path, check->digest, gpu);
+    if (verdict_path(path, sizeof path, check->digest, gpu, "failed") && stat(path, &status) == 0)
+        return CUDA_ERROR_ASSERT; /* in Python, which compares more */
+    const int has_cache = verdict_path(path, sizeof path, check->digest, gpu, "passed");
     if (has_cache && stat(path, &status) == 0) return CUDA_SUCCESS;
     if (!check->probe_count) {
         fprintf(stderr, "gputune: %s has not been checked on %s; tune it there.\n", KERNELS[index].name, gpu);

@@ -7,15 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gputune.backend.host.device import HostDevice, HostModule
-from gputune.core.errors import Error
-from gputune.core.kernel import Kernel
-from gputune.core.sampling import VALUES, Sampler, Seeded, normal_values, seeded
+from gputune.core.sampling import Sampler, Seeded, seeded
 from gputune.core.space import Config
-from gputune.core.trial import TrialError
-from gputune.core.workload import OUTPUT, Array, Tolerance, Workload
-from gputune.graph.generated.types import element_of
-from gputune.graph.plan import Signature
+from gputune.core.workload import Array, Tolerance, Workload
 from gputune.templates.built_in import BuiltInKernel
 
 # Up to these, every output is compared.
@@ -25,7 +19,6 @@ WHOLE_STEPS = 2**9
 EXPORTED = 256  # outputs, for each probe
 RANGE_STEP = 258  # above a range's lowest size: more than any tile, and no multiple of one
 RANGE_ELEMENTS = 2**19  # that such a step may add
-GENERATED_BLOCKS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,56 +90,17 @@ def _probe(workload: Workload, sizes: Mapping[str, int], gain: float) -> Probe:
     itemsizes = {name: np.dtype(workload.dtype_of(name)).itemsize for name in workload.shapes}
     nbytes = {name: math.prod(shape) * itemsizes[name] for name, shape in workload.shapes.items()}
     tolerance = workload.tolerance(False, gain * values.gain)
-    return Probe(sizes, inputs, nbytes, *_bounded(places, expected, tolerance, workload.dtype))
+    return Probe(sizes, inputs, nbytes, *bounded(places, expected, expected, tolerance, workload.dtype))
 
 
-def _bounded(places: Array, expected: Array, tolerance: Tolerance, dtype: str) -> tuple[Array, Array, Array]:
-    """Only where a number is expected."""
-    places, expected = places.reshape(-1), np.asarray(expected, np.float64).reshape(-1)
-    kept = np.isfinite(expected)
-    error = tolerance[0] * np.abs(expected[kept]) + tolerance[1]
-    with np.errstate(over="ignore"):
-        return places[kept], (expected[kept] - error).astype(dtype), (expected[kept] + error).astype(dtype)
+def bounded(places: Array, low: Array, high: Array, tolerance: Tolerance, dtype: str) -> tuple[Array, Array, Array]:
+    """The bounds, widened by the tolerance and in the dtype. Places with a NaN are left out."""
+    places, low, high = (each.reshape(-1) for each in (places, low, high))
+    kept = ~np.isnan(low) & ~np.isnan(high)
 
+    def widened(bound: Array, sign: int) -> Array:
+        error = tolerance[0] * np.abs(np.nan_to_num(bound, posinf=0, neginf=0)) + tolerance[1]
+        with np.errstate(over="ignore"):
+            return np.asarray(bound + sign * error).astype(dtype)
 
-def generated_probe(kernel: Kernel, signature: Signature) -> Probe:
-    """From a few blocks of the same source on the CPU, as a chain of operators has no other reference."""
-    rng, dtype, [launch] = np.random.default_rng(0), signature.dtypes[OUTPUT], kernel.launches
-    try:
-        module, launch = HostModule(kernel.source, [launch.entry], kernel.flags), launch.at(signature.sizes)
-    except (Error, TrialError) as error:
-        raise Error(f"a model's generated kernels are checked against their results on the CPU, but {error}") from error
-    blocks = Sampler({}, rng).choose(launch.grid[0], most=GENERATED_BLOCKS)
-    places = (blocks[:, None] * signature.per_block + np.arange(signature.per_block)).reshape(-1)
-    places = places[places < signature.results]
-    for is_signed in (True, False):  # for the sake of roots and logarithms
-        names = (name for name in signature.dtypes if name != OUTPUT)
-        inputs = seeded({name: _values(rng, signature, name, is_signed) for name in names})
-        arrays = {buffer.name: HostDevice().empty(buffer.shape, "uint8") for buffer in kernel.buffers}
-        for name, each in inputs.items():
-            block, array = each.block.view("uint8"), arrays[name]
-            for start in range(0, array.size, block.size):
-                array[start : start + block.size] = block[: array.size - start]
-        for block in blocks:
-            module.launch(launch, [arrays[name] for name in launch.args], blocks=range(block, block + 1))
-        if element_of(dtype).kind != "float":
-            exact = arrays[OUTPUT].view(f"uint{8 * np.dtype(dtype).itemsize}")[places]
-            return Probe(signature.sizes, inputs, {}, places, exact, exact)
-        expected = arrays[OUTPUT].view(dtype)[places].astype(np.float64)
-        if np.isfinite(expected).all():
-            break
-    # The two devices' exp and log differ in the last places, and later operators may magnify that.
-    relative, sizes = max(2.0**-10, 4 * signature.epsilon), np.abs(expected[np.isfinite(expected)])
-    typical = np.median(sizes[sizes > 0]) if sizes.any() else 0
-    return Probe(
-        signature.sizes, inputs, {}, *_bounded(places, expected, (relative, relative * typical + 1e-30), dtype)
-    )
-
-
-def _values(rng: np.random.Generator, signature: Signature, name: str, is_signed: bool) -> Array:
-    dtype = signature.dtypes[name]
-    if name in signature.tables:
-        return np.asarray(rng.choice(signature.tables[name].reshape(-1), VALUES))
-    if "float" not in dtype:
-        return rng.integers(2 if dtype == "bool" else 16, size=VALUES).astype(dtype)
-    return np.asarray(normal_values(rng) if is_signed else rng.uniform(0.25, 2, VALUES)).astype(dtype)
+    return places[kept], widened(low[kept], -1), widened(high[kept], 1)

@@ -1,21 +1,20 @@
 """Whether a kernel has passed on this model of GPU: found out once, and then kept in the compile cache."""
 
 import contextlib
-import sys
 import threading
+import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from gputune.backend import nvrtc
-from gputune.backend.cache import cache_path, read_sealed, write_sealed
+from gputune.backend.cache import cache_folder, read_sealed, write_sealed
 from gputune.backend.gpu import Gpu, trial_failures
 from gputune.core.digest import digest_of
 from gputune.core.errors import Error
 from gputune.core.kernel import Kernel
 from gputune.core.trial import Failure, TrialError
 
-PASSED = "passed"
+PASSED, FAILED = "passed", "failed"
 REPORT = "Please report it to gputune's maintainers, with this message and the output of `gputune doctor --kernels`."
 
 _one_at_a_time = threading.Lock()  # each check takes a layer's worth of memory
@@ -27,7 +26,10 @@ def code_digest(kernel: Kernel, cubin: bytes | None) -> str:
 
 
 class Verdicts:
-    """A verdict is PASSED, or else what went wrong."""
+    """A verdict is PASSED, or else what went wrong.
+
+    c/check.c goes by the same files. Its check is smaller, and the files that it writes lack the seal to count here.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -35,69 +37,67 @@ class Verdicts:
 
     def known(self, digest: str) -> str | None:
         with contextlib.suppress(Error):
-            if digest not in self._known and (stored := read_sealed(self._path(digest))):
-                self._known[digest] = stored.decode()
+            for ending in (FAILED, PASSED):
+                if digest not in self._known and (stored := read_sealed(self._path(digest, ending))):
+                    self._known[digest] = stored.decode()
         return self._known.get(digest)
 
     def reach(self, digest: str, name: str, check: Callable[[], object]) -> str:
         """`check` raises TrialError unless the kernel passes."""
         gpu = self._gpu
-        if self._is_capturing():
-            raise Error(
-                f"{name} has yet to be checked on {gpu.info.name}, which cannot be done while a CUDA graph is being "
-                "captured; make the same call once before the capture, or use lib.prepare"
-            )
         with _one_at_a_time, gpu.cupy.cuda.Device(gpu.info.index):
-            try:
-                with trial_failures():
-                    stream = gpu.cupy.cuda.Stream(non_blocking=True)
-                    gpu.stream.synchronize()  # so that the kernel is not blamed for earlier work
-            except TrialError as error:
-                raise Error(f"the GPU had failed before {name} could be checked: {error.message}") from error
-            try:
-                with gpu.on_stream(stream):
-                    self._with_memory(name, check)
-            except TrialError as error:
-                verdict = self._keep(digest, error.message)
-                if self._still_works(stream):
-                    return verdict
+            if gpu.is_capturing():
                 raise Error(
-                    f"{name} crashed in its check on {gpu.info.name} ({verdict}), and CUDA cannot go on in this "
-                    f"process. When you start again, another kernel takes its place. {REPORT}"
-                ) from error
-            return self._keep(digest, PASSED)
+                    f"{name} has yet to be checked on {gpu.info.name}, which cannot be done while a CUDA graph is "
+                    "being captured; make the same call once before the capture, or use lib.prepare"
+                )
+            if earlier := self._pending_error():
+                raise Error(f"the GPU had failed before {name} could be checked: {earlier}")
+            with gpu.on_stream(gpu.cupy.cuda.Stream(non_blocking=True)):
+                error, is_cudas = self._attempt(check)
+                if error is None or not is_cudas:
+                    return self._keep(digest, error.message if error else PASSED)
+                if self._pending_error():
+                    raise Error(
+                        f"{name} crashed in its check on {gpu.info.name} ({self._keep(digest, error.message)}), and "
+                        f"CUDA cannot go on. When you start the program again, another kernel takes its place. {REPORT}"
+                    )
+        if error.failure == Failure.LAUNCH:
+            return error.message
+        raise Error(f"{name} could not be checked before its first use: {error.message}")
 
-    def _with_memory(self, name: str, check: Callable[[], object]) -> None:
-        """Outside CuPy's pool, which would keep it from PyTorch. On a full GPU, managed memory spills to the host."""
+    def _attempt(self, check: Callable[[], object]) -> tuple[TrialError | None, bool]:
+        """What went wrong, and whether CUDA said so.
+
+        Its memory lies outside CuPy's pool, which would keep it from PyTorch. Managed memory can spill to the host.
+        """
         cuda = self._gpu.cupy.cuda
         for allocator in (None, cuda.malloc_managed):
             try:
                 with trial_failures(), cuda.using_allocator(allocator):
                     check()
-                return
+                return None, False
             except TrialError as error:
-                if error.failure != Failure.BUSY:
-                    raise
-                cause = error.message
-        raise Error(f"too little memory is free to check {name} before its first use: {cause}")
+                is_cudas = error.__cause__ is not None and not isinstance(error.__cause__, TrialError)
+                cause = "too little memory is free: " * (is_cudas and allocator is not None) + error.message
+                failure = TrialError(error.failure, cause)  # with no traceback to keep the buffers alive
+            if failure.failure != Failure.BUSY:
+                break
+        return failure, is_cudas
 
-    def _is_capturing(self) -> bool:
-        torch = sys.modules.get("torch")
-        in_torch = torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return bool(in_torch or self._gpu.stream.is_capturing())
-
-    @staticmethod
-    def _still_works(stream: Any) -> bool:
-        with contextlib.suppress(TrialError), trial_failures():
-            stream.synchronize()
-            return True
-        return False
+    def _pending_error(self) -> str | None:
+        try:
+            with trial_failures():
+                self._gpu.synchronize()
+        except TrialError as error:
+            return error.message
+        return None
 
     def _keep(self, digest: str, verdict: str) -> str:
         self._known[digest] = verdict
         with contextlib.suppress(Error):  # a service with no folder to write to checks at each start
-            write_sealed(self._path(digest), verdict.encode())
+            write_sealed(self._path(digest, PASSED if verdict == PASSED else FAILED), verdict.encode())
         return verdict
 
-    def _path(self, digest: str) -> Path:
-        return cache_path(".verdict", digest, self._gpu.info.name)
+    def _path(self, digest: str, ending: str) -> Path:
+        return cache_folder() / f"{digest}.{zlib.crc32(self._gpu.info.name.encode()):08x}.{ending}"

@@ -70,8 +70,11 @@ def converted(value: str, source: str, dtype: str, saturates: bool = True) -> st
     old, new = element_of(source), element_of(dtype)
     if new.kind == "bool":
         return f"({value}) != 0"
-    if old.computed in ("float", "double") and new.computed not in ("float", "double") and dtype != "uint64":
-        value = f"(long long)({value})"  # so that a narrow integer wraps, on every device alike
+    # A float saturates at 64 bits, as on a GPU, and a narrower integer then wraps: on every device alike.
+    if old.computed in ("float", "double") and dtype == "uint64":
+        value = f"{value} >= 0x1p64f ? ~0ull : {value} > 0 ? (unsigned long long)({value}) : 0"
+    elif old.computed in ("float", "double") and new.computed not in ("float", "double"):
+        value = f"{value} >= 0x1p63f ? {2**63 - 1}ll : {value} > -0x1p63f ? (long long)({value}) : -{2**63 - 1}ll - 1"
         if new.codec:
             value = f"{new.codec}::or_zero({value})"
     if not new.codec:
