@@ -72,7 +72,8 @@ def main() -> None:
     every_row = rows()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=Path, required=True)
-    parser.add_argument("--seconds", type=float, default=600, help="of tuning for each row")
+    parser.add_argument("--seconds", type=float, default=600, help="of tuning for each row, at most")
+    parser.add_argument("--trials", type=int, help="for each layer, on average")
     parser.add_argument("--rows", nargs="+", choices=every_row, default=list(every_row))
     parser.add_argument("--small", action="store_true", help="with sizes that the stand-in can run")
     arguments = parser.parse_args()
@@ -82,12 +83,14 @@ def main() -> None:
         if name.endswith(TF32.name) and not TF32.on_tensor_cores((info := Gpu().info).target.capability):
             print(json.dumps({"row": name, "device": info.name, "absent": "this GPU has no TF32"}), flush=True)
             continue
-        gt.tune(tasks, arguments.records, time_limit=arguments.seconds, runner="cuda")
+        trials = arguments.trials and arguments.trials * len(tasks)
+        gt.tune(tasks, arguments.records, trials, time_limit=arguments.seconds, runner="cuda")
         compared = []
         for layer in bench(tasks, arguments.records, RunnerOptions("cuda")):
             compared.append(layer)
             print(json.dumps(asdict(layer)), flush=True)
         result = {"row": name, "device": compared[0].device, "total": totals(compared)}
+        result["untuned"] = sum(layer.tuned is None for layer in compared)
         if name.startswith("copy"):
             moved = sum(t.workload.itemsize * math.prod(shape) for t in tasks for shape in t.workload.shapes.values())
             result["baseline"] = moved / copy_bandwidth()

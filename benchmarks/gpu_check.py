@@ -49,25 +49,30 @@ class Step:
     tunes: bool = False  # it takes whatever time is left, and its seconds add up over the calls
 
 
-def row(name: str, records: Path, tuning: int, bench: int, *options: str) -> dict[str, Step]:
+def row(name: str, records: Path, seconds: int, tuning: int, *options: Any) -> dict[str, Step]:
     script = ["benchmarks/against_vendor.py", "--records", records, "--seconds", tuning, *options, "--rows", name]
-    return {name: Step(tuning + bench, script)}
+    return {name: Step(seconds, script)}
 
 
 def short_steps(folder: Path, source: str, small: bool = False) -> dict[str, Step]:
     """Are the kernels right, how fast are they, and does a whole model work?"""
     records, kernels, size = folder / "records.h5", folder / "kernels", ["--small"] * small
     given = [source, "--records", records, "--runner", "cuda", "--json"]
+
+    def briefly(name: str, seconds: int, trials: int) -> dict[str, Step]:
+        """By trials, so that a slow start leaves no layer untuned."""
+        return row(name, records, seconds, seconds, "--trials", 2 if small else trials, *size)
+
     return {
         "doctor-kernels": Step(120, [*GPUTUNE, "doctor", "--kernels", "--json"]),
-        **row("dearest-1-float32", records, 20, 30, *size),
-        **row("dearest-32-float32", records, 25, 45, *size),
-        **row("dense-float32", records, 20, 30, *size),
-        **row("dense-float16", records, 20, 30, *size),
-        **row("dearest-1-float16", records, 20, 30, *size),
-        **row("dearest-32-float16", records, 25, 45, *size),
-        **row("dense-bfloat16", records, 20, 30, *size),
-        **row("dense-tf32", records, 20, 30, *size),
+        **briefly("dearest-1-float32", 50, 24),
+        **briefly("dearest-32-float32", 70, 24),
+        **briefly("dense-float32", 50, 48),
+        **briefly("dense-float16", 50, 48),
+        **briefly("dearest-1-float16", 50, 24),
+        **briefly("dearest-32-float16", 70, 24),
+        **briefly("dense-bfloat16", 50, 48),
+        **briefly("dense-tf32", 50, 48),
         "tune": Step(130, [*GPUTUNE, "tune", *given, "--time", 120]),
         "bench": Step(90, [*GPUTUNE, "bench", *given], "tune"),
         "export": Step(40, [*GPUTUNE, "export", records, "-o", kernels, "--measured-only"], "bench"),
@@ -99,11 +104,11 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
             step: Step(seconds, [*pytest, *parallel, *(f"tests/test_{name}.py" for name in names)])
             for step, (seconds, *names) in TESTS.items()
         },
-        **row("attention", path, 60, 60),
-        **row("attention-causal", path, 60, 60),
-        **row("copy-decode", path, 15, 45),
-        **row("copy-norms", path, 15, 75),
-        **row("4-bit", path, 20, 40),
+        **row("attention", path, 120, 60),
+        **row("attention-causal", path, 120, 60),
+        **row("copy-decode", path, 60, 15),
+        **row("copy-norms", path, 90, 15),
+        **row("4-bit", path, 60, 20),
         "decoder": Step(400, ["benchmarks/patched_decoder.py", *records, "--seconds", 120]),
         **{
             f"c-{name}": Step(400, ["benchmarks/exported_on_gpu.py", name, *records, "--seconds", 120])
@@ -112,9 +117,9 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
         "ranges": Step(300, ["benchmarks/ranges.py", "--seconds", 90]),
         "tests": Step(180, [*pytest, *parallel, "-k", f"not (each_failure or {apart})"]),
         "fault-recovery": Step(60, [*pytest, "tests/test_runners.py", "-k", "each_failure"]),
-        **row("copy-dense", path, 20, 60),
-        **row("copy-add", path, 10, 60),
-        **row("pooling", path, 10, 50),
+        **row("copy-dense", path, 80, 20),
+        **row("copy-add", path, 70, 10),
+        **row("pooling", path, 60, 10),
         "quiet-nights": Step(180, ["benchmarks/quiet_nights.py", source, *records], "bench-1"),
         "v100-sources": Step(60, ["benchmarks/v100_sources.py"]),
         "call-overhead": Step(20, ["benchmarks/call_overhead.py"]),
@@ -123,7 +128,7 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
         for batch in (1, 32):
             for network in NETWORKS:
                 if (network, dtype) != ("resnet50", "float32"):  # the main job
-                    found |= row(f"{network}-{batch}-{dtype}", path, 150, 90 if batch == 1 else 180)
+                    found |= row(f"{network}-{batch}-{dtype}", path, 240 if batch == 1 else 330, 150)
     return found
 
 

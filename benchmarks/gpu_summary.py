@@ -35,7 +35,9 @@ def ratios(output: dict[str, Any]) -> str:
     differs = total["stock"] and total["stock"] != total["vendor"] and "baseline" not in output
     stock = f"; {total['stock'] / total['tuned']:.2f}× with PyTorch's defaults" if differs else ""
     each = f"; by length {output['each']}" if "each" in output else ""
-    return f"{baseline / total['tuned']:.2f}× ({duration(total['tuned'])}){stock}{each}"
+    untuned = output.get("untuned") or sum(task["tuned"] is None for task in output.get("tasks", ()))
+    short = f"; {untuned} layers untuned" if untuned else ""
+    return f"{baseline / total['tuned']:.2f}× ({duration(total['tuned'])}){stock}{each}{short}"
 
 
 def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]]:

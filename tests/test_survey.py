@@ -20,6 +20,8 @@ from gputune.tools import survey
 from gputune.tools.survey_plan import specimens
 
 POOLING = ("doctor", "--kernels", "pool2d", "float32")
+FIRST, *OTHERS = specimens(TARGETS["v100"], POOLING[2:])
+RIGHT, ALL = len(OTHERS), len(OTHERS) + 1
 
 
 @pytest.fixture(scope="module")
@@ -69,10 +71,10 @@ def test_each_variant_runs_in_each_type_with_its_ranges_forms_splits_and_pipelin
         assert {dtype for each, _, dtype in groups if each == op} >= {"float32", "float16", "bfloat16"}
 
 
-def test_the_table_says_what_ran_and_nothing_private(cli, cuda, tmp_path):
+def test_the_table_says_what_ran_and_nothing_private(cli, standin, tmp_path):
     status, output, _ = cli(*POOLING)
-    assert status == 0 and output.endswith("\n3 of 3 kernels are right.\n")
-    assert ["pool2d", "teams", "3/3", "-", "-", "-"] in [line.split() for line in output.splitlines()]
+    assert status == 0 and output.endswith(f"\n{ALL} of {ALL} kernels are right.\n")
+    assert ["pool2d", "teams", f"{ALL}/{ALL}", "-", "-", "-"] in [line.split() for line in output.splitlines()]
     assert all(word in output for word in ("(sm_", "CUDA 1", "NVRTC 1", gt.__version__))
     assert not any(word in output for word in (socket.gethostname(), getpass.getuser(), "GPU-", str(tmp_path)))
 
@@ -88,11 +90,11 @@ def test_the_table_says_what_ran_and_nothing_private(cli, cuda, tmp_path):
     ],
 )
 def test_a_fault_costs_one_kernel(cli, standin, monkeypatch, planted, failure):
-    first, render = specimens(TARGETS["v100"], POOLING[2:])[0], BuiltInKernel.render
+    render = BuiltInKernel.render
 
     def spoilt(operator, config):
         kernel = render(operator, config)
-        if (operator.name, config) != (first.operator.name, first.config):
+        if (operator.name, config) != (FIRST.operator.name, FIRST.config):
             return kernel
         body = kernel.source.index("{", kernel.source.rindex("__global__")) + 1
         return replace(kernel, source=kernel.source[:body] + planted + kernel.source[body:])
@@ -100,8 +102,10 @@ def test_a_fault_costs_one_kernel(cli, standin, monkeypatch, planted, failure):
     monkeypatch.setattr(BuiltInKernel, "render", spoilt)
     monkeypatch.setattr("gputune.cli.survey.HANG_SECONDS", 10 if failure == "timeout" else 60)
     status, output, _ = cli(*POOLING)
-    assert status == 1 and "FAILED 2/3" in output and output.endswith("2 of 3 kernels are right.\n")
-    assert f"FAILED {first.operator.workload.describe()}, with {config_key(first.config)}: {failure}" in output
+    assert (
+        status == 1 and f"FAILED {RIGHT}/{ALL}" in output and output.endswith(f"{RIGHT} of {ALL} kernels are right.\n")
+    )
+    assert f"FAILED {FIRST.operator.workload.describe()}, with {config_key(FIRST.config)}: {failure}" in output
 
 
 def test_an_interrupted_run_prints_what_it_has(cli, standin, monkeypatch):
@@ -112,7 +116,7 @@ def test_an_interrupted_run_prints_what_it_has(cli, standin, monkeypatch):
     monkeypatch.setattr("gputune.cli.survey.survey", interrupted)
     status, output, _ = cli(*POOLING, "--json")
     report = json.loads(output)
-    assert (status, report["ok"], report["right"], report["planned"]) == (1, False, 1, 3)
+    assert (status, report["ok"], report["right"], report["planned"]) == (1, False, 1, ALL)
     assert [(kernel["variant"], kernel["failure"]) for kernel in report["kernels"]] == [("teams", None)]
 
 
