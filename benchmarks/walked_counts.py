@@ -43,7 +43,7 @@ def print_layer(walker: dict[str, Any], workload: gt.Conv2d | gt.Dense, count: s
 
 
 def print_launches(dtype: str) -> None:
-    tasks = gt.load_tasks("resnet50", dtype=dtype)
+    tasks = [task for task in gt.load_tasks("resnet50", dtype=dtype) if task.workload.op != "pool2d"]
     result = gt.tune(tasks, trials=TRIALS * len(tasks), scheduler="round-robin", runner="offline", target="v100")
     launches = 0
     for task, tuned in zip(tasks, result.tasks, strict=True):
