@@ -168,6 +168,8 @@ def test_stages_from_records(tmp_path):
     ]
     assert gt.stages_from_records([ADD], tmp_path / "r.h5", backward=[5.0])[0].backward == 5
     assert gt.stages_from_records([gt.Task(DENSE), ADD], tmp_path / "r.h5") == stages
+    with pytest.raises(gt.Error, match="not both"):
+        gt.stages_from_records([ADD], tmp_path / "r.h5", backward=[5.0], backward_factor=3)
     with pytest.raises(gt.Error, match="must be a list"):
         gt.stages_from_records([ADD], tmp_path / "r.h5", backward=5.0)
     with pytest.raises(gt.Error, match="no time for workload 1"):

@@ -40,6 +40,11 @@ SAVED = {
     "comments": CLEAN + "#\n####\n#TODO\n#why?\n# N/A\n",
     "the header again": CLEAN.replace("dense", CLEAN.splitlines()[0] + "\ndense"),
     "errors among the notes": "notes," + CLEAN.strip().replace("\n", "\n#REF!,"),
+    "other headings": CLEAN.replace("padding", "pads")
+    .replace("dtype", "data type")
+    .replace("bias", "hasBias")
+    .replace("op,input,weight,count", "Layer type,Input shape,filter,Repeats"),
+    "an index, as pandas writes one": "," + CLEAN.strip().replace("\n", "\n7,"),
     "a total": CLEAN + "Total,,,8\n",
     "a layer named total, and a duration": "name,duration," + CLEAN.strip().replace("\n", "\ntotal,3,"),
     "quoted tuples": CLEAN.replace("1x64x56x56", '"(1, 64, 56, 56)"'),
@@ -62,15 +67,10 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, how):
     ("old", "new", "message"),
     [
         ("stride", "strdie", "row 1, column 7: 'strdie' looks like a misspelling of 'stride'"),
-        ("padding", "pad", "misspelling of 'padding'"),
-        ("padding", "pads", "misspelling of 'padding'"),
-        ("dtype", "data type", "misspelling of 'dtype'"),
-        ("bias", "has_bias", "misspelling of 'bias'"),
         ("1x1280", '"1x1,280"', "row 4, column input: the comma"),
-        ("bias", "biases", "misspelling of 'bias'"),
         ("count", "count_all", "misspelling of 'count'"),
         ("bias", "bais", "misspelling of 'bias'"),
-        ("weight", "filter", "column weight: the header lacks"),
+        ("weight", "operand", "column weight: the header lacks"),
         ("groups", "count", "column count: it appears twice"),
         ("relu6", "tanh", "row 3, column activation: 'tanh' is not one of"),
         (",4,", ",4.5,", "row 2, column count: '4.5' is not a whole number"),
@@ -80,7 +80,7 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, how):
         ("1x1280", "1xx1280", "row 4, column input"),
         ("1x1280", "", "row 4, column input: the value is missing"),
         ("float16,,,", "float16,,2,", "row 4, column stride: dense takes no stride"),
-        ("0x0x1x1", "0,0,1,1", "row 3: it has 16 cells"),
+        ("0x0x1x1", "0,0,1,1", "row 3, column 14: 'true' has no heading"),
         ("dense", '"dense', "row 4: a quote is never closed"),
         (CLEAN, "", "no header row"),
     ],
@@ -216,18 +216,9 @@ def test_a_transformers_rows(tmp_path, shape):
         (",4,32", ",4,30", "row 8, column group: group must be a multiple of 8"),
         (",4,32", ",#N/A,32", "row 8, column weight_bits: .* is a spreadsheet's error"),
         ("causal", "casual", "misspelling of 'causal'"),
-        ("weight_bits", "quantized", "'group' looks like a misspelling of 'groups'"),
+        ("weight_bits", "notes", "row 8, column group: '32' means nothing without a value under weight_bits"),
     ],
 )
 def test_a_mistake_in_a_transformers_rows(tmp_path, old, new, message):
     with pytest.raises(gt.Error, match=message):
         load(tmp_path, TRANSFORMER.replace(old, new))
-
-
-def test_notes_under_the_transformers_headings_stay_notes(tmp_path):
-    header = "op,input,weight,groups,group,weight_bits,gated,mask,scale,eps,causal\n"
-    rows = "dense,1x8,4x8,,stage 1,16,by a flag,none yet,large,?,maybe\nconv,1x1x4x4,1x1x1x1,1,2,8,yes,,,,\n"
-    assert [task.workload for task in load(tmp_path, header + rows)] == [
-        gt.Dense((1, 8), (4, 8)),
-        gt.Conv2d((1, 1, 4, 4), (1, 1, 1, 1)),
-    ]

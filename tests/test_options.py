@@ -6,6 +6,7 @@ import pytest
 from support import ROOT
 
 import gputune as gt
+from gputune.cli import build_parser
 from gputune.cli.options import parse_named_shape
 from gputune.frontend import networks
 
@@ -82,15 +83,55 @@ def test_each_command_takes_both_batch_sizes(cli, tiny, tmp_path):
         assert len(kernels) == 2 and [k["workload"]["input"] for k in kernels if "add" in k["layers"]] == found
 
 
-def test_a_repeated_flag_warns_once_and_the_last_counts(cli):
-    status, output, errors = cli("tasks", "resnet18", "--batch", 1, "--batch=2", "--batch", 8)
-    assert (status, output) == cli("tasks", "resnet18", "--batch", 8)[:2]
-    assert errors.count("--batch is given more than once, and only the last counts") == 1
+def test_a_repeated_flag_adds_to_a_list_and_loses_no_value(cli):
+    repeated = ("--batch", 1, "--batch=2,1", "--batch", 8, "--layout", "nchw", "--layout", "channels_last")
+    assert counts(cli, "resnet18", *repeated) == counts(cli, "resnet18", "--batch", "1,2,8", "--layout", "nchw,nhwc")
+    assert build_parser().parse_args(["tune", "x", "--devices", "0", "--devices", "2,0"]).devices == (0, 2)
     chain = ("plan-checkpoints", ROOT / "examples/chain.csv", "--budget", "14GiB")
-    assert cli(*chain, "--slots", 500)[2] == "" and "--budget is given more" in cli(*chain, "--budget", "15GiB")[2]
-    errors = cli("export", "absent.h5", "-o", "a", "--output", "b", "--for", "resnet18", "--for", "resnet50")[2]
-    assert "--output is given more" in errors and "--for is given" not in errors
-    assert "--shape is given more" in cli("tasks", "absent.onnx", "--shape", "x=1", "--shape", "x=2")[2]
+    assert cli(*chain, "--budget", "14 GiB") == cli(*chain)
+    for arguments, message in [
+        ((*chain, "--budget", "15GiB"), "--budget: it takes one value"),
+        (
+            ("export", "a.h5", "--for", "resnet18", "--for", "resnet50", "-o", "a", "--output", "b"),
+            "--output: it takes",
+        ),
+        (("tasks", "absent.onnx", "--shape", "x=1", "--shape", "x=2"), "--shape gives x two shapes"),
+    ]:
+        status, _, errors = cli(*arguments)
+        assert status == 2 and message in errors
+
+
+@pytest.mark.parametrize(
+    ("suffix", "flags"),
+    [
+        *((suffix, flags) for suffix in ("csv", "py") for flags in ("--batch 8", "--dtype half", "--layout nhwc")),
+        ("py", "--precision tf32"),
+        ("py", "--weight-bits 4"),
+    ],
+)
+def test_a_file_beside_a_network_does_not_pass_over_a_flag_that_its_layers_contradict(cli, tmp_path, suffix, flags):
+    layers = [gt.Conv2d((1, 3, 8, 8), (4, 3, 3, 3)), gt.Dense((1, 8), (4, 8))]
+    gt.save_tasks(layers, tmp_path / "net.csv")
+    (tmp_path / "net.py").write_text(f"import gputune as gt\ntasks = gt.load_tasks({str(tmp_path / 'net.csv')!r})")
+    status, _, errors = cli("tasks", "resnet18", tmp_path / f"net.{suffix}", *flags.split())
+    assert status == 2 and f"{flags.split()[0]} cannot change" in errors
+
+
+def test_an_option_that_would_change_no_layer_is_refused(cli, tmp_path):
+    gt.save_tasks(gt.Conv2d((1, 3, 8, 8), (4, 3, 3, 3), dtype="float16"), conv := tmp_path / "conv.csv")
+    gt.save_tasks(gt.Dense((1, 64), (4, 64), weight_bits=4, group=32), dense := tmp_path / "dense.csv")
+    for source, options, message in [
+        (conv, {"precision": "tf32"}, "precision would change nothing"),
+        (conv, {"weight_bits": 4}, "weight_bits would change nothing"),
+        ("resnet18", {"group": 128}, "give weight_bits too"),
+        ("absent.py", {"group": 128}, "group does not apply"),
+        (dense, {"weight_bits": 4}, "group 32, but the options ask for 4 and 128"),
+    ]:
+        with pytest.raises(gt.Error, match=message):
+            gt.load_tasks(source, **options)
+    assert gt.load_tasks(dense, weight_bits=4, group=32)[0].workload == gt.load_tasks(dense)[0].workload
+    assert cli("tasks", conv, "--weight-bits", 4)[0] == 2
+    assert cli("tasks", conv, "resnet18", "--weight-bits", 4, "--precision", "tf32")[0] == 0
 
 
 def test_the_transformers_flags_reach_load_tasks(cli):

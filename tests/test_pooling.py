@@ -80,9 +80,9 @@ def test_layer_lists(tmp_path):
         gt.Pool2d(X, kind="average"),
     ]
     assert load("op,input,window\npool2d,2x4x9x10,2x3") == [gt.Pool2d(X, (2, 3))]
-    # In a list with no pooling, these columns are still someone's notes.
-    assert load("op,input,weight,kind,windows\ndense,1x4,3x4,head,11") == [gt.Dense((1, 4), (3, 4))]
+    assert load("op,input,weight,windows\ndense,1x4,3x4,11") == [gt.Dense((1, 4), (3, 4))]
     for text, message in {
+        "op,input,weight,kind\ndense,1x4,3x4,head": "row 2, column kind: dense takes no kind",
         "op,input,kernel\npool2d,2x4x9x10,3": "column window: the header lacks",
         "op,input,window,knd\npool2d,2x4x9x10,3,avg": "misspelling of 'kind'",
         header + "pool2d,2x4x9x10,3x3,3": "pool2d takes no weight",

@@ -188,7 +188,7 @@ def test_a_layer_list_may_have_a_precision_column(tmp_path):
         return [task.workload for task in gt.load_tasks(tmp_path / "net.csv")]
 
     dense = gt.Dense((2, 8), (4, 8))
-    rows = ["dense,2x8,4x8,,TF32", "dense,2x8,4x8,,0.93", "dense,2x8,4x8,bf16,tf32", "add,2x8,8,,tf32", ",,,,a note"]
+    rows = ["dense,2x8,4x8,,TF32", "dense,2x8,4x8,,full", "dense,2x8,4x8,,bf16", "add,2x8,8,,tf32"]
     expected = [
         replace(dense, precision="tf32"),
         dense,
@@ -197,7 +197,8 @@ def test_a_layer_list_may_have_a_precision_column(tmp_path):
     ]
     assert workloads("Precision", *rows) == expected
     for header in ("prec,recall", "top1_precision,x", "precision,precision"):
-        assert workloads(header, "dense,2x8,4x8,,0.9,0.8") == [dense]
+        with pytest.raises(gt.Error, match=r"row 1, column .*precision"):
+            workloads(header, "dense,2x8,4x8,,0.9,0.8")
 
 
 def test_the_command_line_takes_both(cli, tmp_path):

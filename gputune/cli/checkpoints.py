@@ -8,7 +8,7 @@ from typing import Any
 from gputune.cli import options, output
 from gputune.core.files import typed_path
 from gputune.core.wording import duration
-from gputune.rotor.chains import parse_bytes, read_chain
+from gputune.rotor.chain_file import parse_bytes, read_chain
 from gputune.rotor.plan import plan_checkpoints
 
 TRADE_OFF_ROWS = 12

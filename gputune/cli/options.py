@@ -7,16 +7,16 @@ import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from gputune.cli.progress import note
 from gputune.core.dtype import DTYPES, FLOAT32, TF32
 from gputune.core.errors import InputError
 from gputune.core.quantization import BITS, GROUP
 from gputune.core.ranges import Range
 from gputune.core.target import TARGETS
-from gputune.frontend import load_tasks, source_options
-from gputune.frontend.layer_list import parse_dtype
+from gputune.frontend import source_options, source_tasks
+from gputune.frontend.cells import integers
+from gputune.frontend.layer_columns import parse_dtype, parse_layout
 from gputune.frontend.networks import NETWORKS
-from gputune.frontend.spreadsheet import integers
+from gputune.frontend.option_checks import refuse_contrary, refuse_idle
 from gputune.tuner.task import TaskList
 
 T = TypeVar("T")
@@ -29,15 +29,16 @@ SINGLE_OPTIONS = ("precision", "weight_bits", "group", "fused")
 MAX_COMBINATIONS = 256
 
 
-class _KeepLast(argparse.Action):
-    """Stores a flag's value, and warns if that drops an earlier one."""
+class _Store(argparse.Action):
+    """Stores a flag's value. Repeated, a flag that takes a list adds to it, and any other must say the same again."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
-        given = vars(namespace).setdefault("flags_given", [])
-        given.append(self.dest)
-        if given.count(self.dest) == 2:
-            hint = "; for several values, join them with commas" if self.dest in (*LISTED_OPTIONS, "devices") else ""
-            note(f"{flag} is given more than once, and only the last counts{hint}.")
+        given = vars(namespace).setdefault("flags_given", set())
+        if self.dest in given and (earlier := getattr(namespace, self.dest)) != values:
+            if self.dest not in (*LISTED_OPTIONS, "devices"):
+                raise argparse.ArgumentError(self, "it takes one value, but is given twice with different ones")
+            values = type(values)(dict.fromkeys((*earlier, *values)))
+        given.add(self.dest)
         setattr(namespace, self.dest, values)
 
 
@@ -45,7 +46,7 @@ def command(
     commands: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int | None]
 ) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    parser.register("action", None, _KeepLast)
+    parser.register("action", None, _Store)
     parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
     parser.set_defaults(run=run)
     return parser
@@ -107,7 +108,9 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--precision", type=str.lower, choices=[TF32.name], help="allows TF32 in float32 dense layers and convolutions"
     )
-    group.add_argument("--layout", type=_several(str.upper), help="of a built-in image network: NCHW (default) or NHWC")
+    group.add_argument(
+        "--layout", type=_several(parse_layout), help="of a built-in image network: NCHW (default) or NHWC"
+    )
     group.add_argument(
         "--sequence", type=parsed_by(_sizes), help="a built-in transformer's sequence length (default 128)"
     )
@@ -169,12 +172,20 @@ def load_sources(sources: Sequence[str], arguments: argparse.Namespace, used: Co
         if name not in used and not any(name in source_options(source) for source in sources):
             flag = "shape" if name == "shapes" else name.replace("_", "-")
             raise InputError(f"--{flag} does not apply to {', '.join(sources) or 'this command without --for'}")
-    if len(given.get("shapes", ())) < len(arguments.shapes or ()):
-        note("--shape is given more than once for one input, and only the last counts.")
-    lists = [load_tasks(source, **options) for source in sources for options in _combinations(source, given)]
-    return TaskList(
+    for name, shape in arguments.shapes or ():
+        if shape != given["shapes"][name]:
+            raise InputError(f"--shape gives {name} two shapes; give one, with ranges such as 1..8 where it varies")
+    lists = []
+    for source in sources:
+        for options in _combinations(source, given):
+            lists.append(source_tasks(source, options))
+        passed_over = {name: value for name, value in given.items() if name not in (*source_options(source), *used)}
+        refuse_contrary(source, lists[-1], passed_over)
+    tasks = TaskList(
         (task for tasks in lists for task in tasks), dict.fromkeys(note for tasks in lists for note in tasks.untuned)
     )
+    refuse_idle(", ".join(sources), tasks, {name: value for name, value in given.items() if name not in used})
+    return tasks
 
 
 def _combinations(source: str, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -11,6 +11,7 @@ from gputune.core.dtype import FLOAT32, PRECISIONS, dtype_name
 from gputune.core.errors import InputError, one_of
 from gputune.core.files import typed_path
 from gputune.frontend.networks import NETWORKS, network_tasks
+from gputune.frontend.option_checks import refuse_idle
 from gputune.frontend.task_file import read_task_file
 from gputune.graph.ir import WeightFormat
 from gputune.templates.ops.dense import Dense
@@ -18,6 +19,7 @@ from gputune.tuner.task import FunctionTask, Task, TaskList, at_precision
 
 LAYER_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 ANY_SOURCE = ("precision", "weight_bits", "group")
+NAMING_OPTIONS = ("batch", "dtype", "layout", "sequence", "fused", *ANY_SOURCE)  # in the order that records have them
 
 
 def load_tasks(
@@ -42,33 +44,43 @@ def load_tasks(
     where PyTorch would use it. `weight_bits` quantizes the dense layers whose weights are constant.
     """
     options: dict[str, Any] = {"batch": batch, "dtype": dtype, "layout": layout, "sequence": sequence, "shapes": shapes}
-    options["fused"] = fused
-    given: dict[str, Any] = {
-        name: value for name, value in (options | {"example_inputs": example_inputs}).items() if value is not None
-    }
-    chosen = {"precision": precision, "weight_bits": weight_bits}
-    if unused := [name for name in [*given, *filter(chosen.get, chosen)] if name not in source_options(source)]:
-        raise InputError(
-            f"{unused[0]} does not apply to {source if isinstance(source, str | os.PathLike) else 'a module'}"
-        )
+    options |= {"fused": fused, "precision": precision, "weight_bits": weight_bits, "group": group}
+    given = {name: value for name, value in (options | {"example_inputs": example_inputs}).items() if value is not None}
+    tasks = source_tasks(source, given)
+    refuse_idle(_shown(source), tasks, given)
+    return tasks
+
+
+def source_tasks(source: Any, options: Mapping[str, Any]) -> TaskList:
+    """`load_tasks` for one source among several, of which another may have the layers that an option is for."""
+    if unused := [name for name in options if name not in source_options(source)]:
+        raise InputError(f"{unused[0]} does not apply to {_shown(source)}")
+    precision, dtype = options.get("precision"), options.get("dtype")
     if one_of("precision", precision, PRECISIONS) and dtype is not None and dtype_name(dtype) != FLOAT32.name:
         raise InputError(f"precision {precision!r} is for float32, not {dtype_name(dtype)}")
-    tasks = _read(source, given, WeightFormat.checked(weight_bits, group))
+    if "group" in options and "weight_bits" not in options:
+        raise InputError("group is for quantized weights; give weight_bits too")
+    given = {name: value for name, value in options.items() if name not in ANY_SOURCE}
+    tasks = _read(source, given, WeightFormat.checked(options.get("weight_bits"), options.get("group")))
     functions = [task for task in tasks if isinstance(task, FunctionTask)]
     tasks = (
         TaskList((task for task in tasks if not isinstance(task, FunctionTask)), tasks.untuned) if functions else tasks
     )
-    network = _network_name(source, options | {"precision": precision, "weight_bits": weight_bits, "group": group})
+    network = _network_name(source, options)
     lowered = (_changed(task, at_precision(task.workload, precision)) if precision else task for task in tasks)
     return TaskList(
         [*(replace(task, _networks=((network, task.count),)) for task in lowered), *functions], tasks.untuned
     )
 
 
+def _shown(source: Any) -> str:
+    return str(source) if isinstance(source, str | os.PathLike) else "a module"
+
+
 def _network_name(source: Any, options: Mapping[str, Any]) -> str:
     name = Path(source).name if isinstance(source, str | os.PathLike) else type(source).__name__
-    chosen = [f"{option}={value}" for option, value in options.items() if value is not None and option != "shapes"]
-    shapes = [f"{tensor}={'x'.join(map(str, shape))}" for tensor, shape in (options["shapes"] or {}).items()]
+    chosen = [f"{option}={options[option]}" for option in NAMING_OPTIONS if option in options]
+    shapes = [f"{tensor}={'x'.join(map(str, shape))}" for tensor, shape in options.get("shapes", {}).items()]
     return " ".join([name, *chosen, *shapes])
 
 
@@ -76,6 +88,18 @@ def _changed(task: Task, workload: Any) -> Task:
     """A layer that is named after its workload is named after the new one."""
     layers = tuple(workload.name if name == task.workload.name else name for name in task.layers)
     return Task(workload, task.count, layers[0], layers=layers)
+
+
+def _quantized(task: Task, weights: WeightFormat | None) -> Task:
+    dense = task.workload
+    if not weights or not isinstance(dense, Dense):
+        return task
+    if dense.weight_bits and (dense.weight_bits, dense.group) != weights:
+        raise InputError(
+            f"the list gives {task.name!r} weight_bits {dense.weight_bits} and group {dense.group}, but the options "
+            f"ask for {weights.bits} and {weights.group}; leave out one or the other"
+        )
+    return _changed(task, weights.applied(dense))
 
 
 def _read(source: Any, given: Mapping[str, Any], weights: WeightFormat | None) -> TaskList:
@@ -90,11 +114,7 @@ def _read(source: Any, given: Mapping[str, Any], weights: WeightFormat | None) -
             if kind == "network"
             else read_layer_list(typed_path("the layer list", source))
         )
-        quantized = (
-            _changed(task, weights.applied(task.workload)) if weights and isinstance(task.workload, Dense) else task
-            for task in tasks
-        )
-        return TaskList(quantized, tasks.untuned)
+        return TaskList((_quantized(task, weights) for task in tasks), tasks.untuned)
     from gputune.graph.tasks import graph_tasks
 
     if kind == "onnx":

@@ -1,181 +1,156 @@
 """Layer lists: a CSV file with one layer in each row."""
 
-import contextlib
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from gputune.core.activation import ACTIVATIONS
-from gputune.core.dtype import DTYPES, TF32
-from gputune.core.errors import InputError, whole_number
-from gputune.core.quantization import BITS, checked_format
-from gputune.core.ranges import Range
-from gputune.frontend.spreadsheet import BLANKS, Row, cell_text, integer, integers, number, read_rows, word
+from gputune.core.errors import InputError
+from gputune.core.quantization import checked_format
+from gputune.frontend import layer_columns as columns
+from gputune.frontend.cells import cell_text, word
+from gputune.frontend.layer_columns import HEADINGS, KEYWORDS, NEUTRAL, OWN_PARSERS, SAME, Settings
+from gputune.frontend.spreadsheet import Row, read_table
 from gputune.templates.ops import OPERATORS
-from gputune.tuner.task import Task, TaskList, at_precision
+from gputune.tuner.task import Task, TaskList
 
-
-def _choice(spellings: Mapping[Any, str]) -> Callable[[str], Any]:
-    """Each value's spellings, the usual one first."""
-    meanings = {spelling: value for value, listed in spellings.items() for spelling in listed.split()}
-
-    def parse(text: str) -> Any:
-        if word(text) not in meanings:
-            raise ValueError(f"{text!r} is not one of {', '.join(listed.split()[0] for listed in spellings.values())}")
-        return meanings[word(text)]
-
-    return parse
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = integers(text, ranges=True)
-    return tuple(s if isinstance(s, Range) else whole_number(f"each number of {text!r}", s, 1) for s in sizes)
-
-
-def _sizes(minimum: int, *lengths: int) -> Callable[[str], tuple[int, ...]]:
-    def parse(text: str) -> tuple[int, ...]:
-        # With a decimal comma, 1,0 is one number.
-        if re.fullmatch(r"\d+,0+", text):
-            raise ValueError(f"{text!r} could be one number or two; write it like 1 or 1x0")
-        values = tuple(whole_number(f"each number of {text!r}", value, minimum) for value in integers(text))
-        if len(values) not in lengths:
-            raise ValueError(f"{text!r} must be {' or '.join(map(str, lengths))} numbers")
-        return values
-
-    return parse
-
-
-def _positive(text: str) -> int:
-    return whole_number("it", integer(text), 1)
-
-
-def _bits(text: str) -> int:
-    """4, int4 or 4-bit."""
-    return integer(re.sub(r"^u?int|_?bits?$", "", word(text)) if text[0].isalnum() else text)
-
-
-def _real(text: str) -> float:
-    return float(number(text))
-
-
-_switch = _choice({True: "true yes y t on x 1 1.0 1,0 1.00", False: "false no n f off none 0 0.0 0,0 0.00"})
-_op = _choice(
-    {name: name for name in OPERATORS}
-    | {"conv2d": "conv2d conv conv_2d", "dense": "dense linear", "broadcast_add": "broadcast_add broadcastadd add"}
-    | {"pool2d": "pool2d pool pool_2d pooling", "matmul": "matmul mat_mul bmm"}
-    | {"attention": "attention sdpa scaled_dot_product_attention"}
-    | {"layer": "layer_norm layernorm", "rms": "rms_norm rmsnorm", "softmax": "softmax"}
-)
-NORMS = {"layer": "layer layer_norm layernorm", "rms": "rms rms_norm rmsnorm", "softmax": "softmax"}
 # The fields that the columns input and weight stand for, where those have other names.
 OPERANDS = {"attention": {"input": "query", "weight": "key"}}
-parse_dtype = _choice({name: f"{name} {dtype.spellings}" for name, dtype in DTYPES.items()})
-# Each optional column's parser, and the values that an operator without that keyword may still show.
-KEYWORDS: dict[str, tuple[Callable[[str], Any], set[Any]]] = {
-    "dtype": (parse_dtype, set()),
-    "layout": (_choice({"NCHW": "nchw", "NHWC": "nhwc channels_last"}), {"NCHW", "NHWC"}),
-    "stride": (_sizes(1, 1, 2), {(1,), (1, 1)}),
-    "padding": (_sizes(0, 1, 2, 4), {(0,), (0, 0), (0, 0, 0, 0)}),
-    "dilation": (_sizes(1, 1, 2), {(1,), (1, 1)}),
-    "groups": (_positive, {1}),
-    "bias": (_switch, {False}),
-    "residual": (_switch, {False}),
-    "activation": (
-        _choice({name: f"{name or ''} {row.spellings}" for name, row in ACTIVATIONS.items()}),
-        set(),
-    ),
-}
-# Columns that count only in a file with an operator that takes them. Elsewhere they may be someone's notes.
-RARER_KEYWORDS: dict[str, tuple[Callable[[str], Any], set[Any]]] = {
-    "window": (lambda text: None if word(text) == "global" else _sizes(1, 1, 2)(text), set()),
-    "kind": (_choice({"max": "max maximum", "average": "average avg mean"}), set()),
-    "count_include_pad": (_switch, {False, True}),
-    "eps": (_real, set()),
-    "causal": (_switch, {False}),
-    "mask": (lambda text: None if word(text) in ("none", "no", "false") else _shape(text), {None}),
-    "mask_kind": (_choice({"boolean": "boolean bool", "added": "added additive add"}), set()),
-    "scale": (_real, set()),
-    "merged": (_switch, {False}),
-}
-# Where an operator means something else by a column. An image layout says nothing of attention, as of a dense layer.
-OWN_PARSERS: dict[tuple[str, str], Callable[[str], Any]] = {
-    ("norm", "kind"): _choice(NORMS),
-    ("attention", "layout"): _choice({"heads": "heads nchw nhwc channels_last", "rows": "rows", "joined": "joined"}),
-}
 
 
 def read_layer_list(path: Path) -> TaskList:
-    def read(keywords: Iterable[str], notes: Collection[str]) -> list[Row]:
-        return read_rows(path, ("op", "input"), ("weight", "count", "name", *keywords), notes)
-
-    rows = read(KEYWORDS, quantizing := ("weight_bits", "group"))
-    taken = {name for op in {_operator(row)[0] for row in rows} for name in _keywords_of(op)}
-    rarer = [name for name in RARER_KEYWORDS if name in taken]
-    # Without weight_bits beside it, group is likelier a slip for groups.
-    is_slip = "group" in rows[0].header and "weight_bits" not in rows[0].header
-    if rarer or is_slip:
-        rows = read([*KEYWORDS, *rarer], () if is_slip else quantizing)
+    table = read_table(path, HEADINGS, {"op": columns.operator, "input": columns.shape})
+    if not (rows := [row for row in table.rows if not _is_total(row)]):
+        raise InputError(f"{path} has no layers under its header")
+    taken = {keyword for row in rows for keyword in _keywords_of(row.get("op", columns.operator)["op"])}
+    # Only what could change one of these layers is worth a suspicion.
+    taken -= set() if "weight_bits" in rows[0].header else {"group"}
+    table.refuse_misspellings(["weight", "count", *(column for column in KEYWORDS if column in taken)])
+    _refuse_crosses(rows)
     return TaskList(map(_task, rows))
-
-
-def _operator(row: Row) -> tuple[str, dict[str, Any]]:
-    """And the keywords that its name implies."""
-    op = row.get("op", _op)
-    return ("norm", {"kind": op}) if op in NORMS else (op, {})
 
 
 def _keywords_of(op: str) -> set[str]:
     return {field.name for field in fields(OPERATORS[op])}  # type: ignore[arg-type]
 
 
-def _dense_forms(row: Row) -> dict[str, Any]:
-    """Lists with dense rows may have notes under these headings, so only a value that turns a form on counts."""
-    cells = {column: cell for column, cell in row.notes.items() if cell.lower() not in BLANKS}
-    noted, forms = replace(row, cells=cells), dict[str, Any]()
-    for column, parse, values in (("gated", _switch, (True,)), ("weight_bits", _bits, BITS)):
-        row.refuse_error_cell(column, cells.get(column, ""))
-        with contextlib.suppress(InputError):
-            if (value := noted.get(column, parse)) in values:
-                forms[column] = value
-    if "weight_bits" in forms and "group" in cells:
-        row.refuse_error_cell("group", cells["group"])
-        forms["group"] = noted.get("group", lambda text: checked_format(forms["weight_bits"], integer(text))[1])
-    return forms
+def _is_total(row: Row) -> bool:
+    """With an op of its own, it is a layer named so. A total has no shapes, and nothing but numbers."""
+    if not row.total or row.cells.get("op", row.total) != row.total:
+        return False
+    for column, cell in row.cells.items():
+        if cell != row.total and (column in ("input", "weight") or not re.fullmatch(r"[\d\s.,'eE+-]+", cell)):
+            raise row.error(column, f"{cell!r} is in a row of totals; if it is a layer, give it an op")
+    return True
+
+
+def _refuse_crosses(rows: list[Row]) -> None:
+    """An x ticks a box, but among ticks it may cross one out."""
+    ticked = {column for row in rows for column, cell in row.cells.items() if cell in columns.TICKS.split()}
+    for row in rows:
+        for column in ticked & set(KEYWORDS):
+            if word(row.cells.get(column, "")) == "x":
+                raise row.error(column, "among ticks, 'x' could be yes or no; write one of those")
+
+
+class _Said:
+    """What a row's cells say of each keyword. They must agree."""
+
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self.choices: dict[str, frozenset[Any]] = {}
+        self.columns: dict[str, str] = {}  # where each keyword was last narrowed
+
+    def add(self, column: str, settings: Settings) -> None:
+        for keyword, value in settings.items():
+            choices = value if isinstance(value, frozenset) else frozenset([value])
+            if not (common := self.choices.get(keyword, choices) & choices):
+                other = self.columns[keyword]
+                raise self.error(column, f"contradicts the {other} {self.row.cells[other]!r}")
+            if common != self.choices.get(keyword):
+                self.choices[keyword], self.columns[keyword] = common, column
+
+    def settled(self) -> Settings:
+        if len(dtypes := self.choices.get("dtype", ())) > 1:
+            raise self.error(self.columns["dtype"], f"could be {' or '.join(sorted(dtypes))}; say which under dtype")
+        return {keyword: min(choices) for keyword, choices in self.choices.items()}  # a bare geglu has plain gelu
+
+    def error(self, column: str, cause: str) -> InputError:
+        return self.row.error(column, f"{self.row.cells[column]!r} {cause}")
+
+
+def _settings(row: Row) -> tuple[str, Settings]:
+    """The operator and its keywords, apart from the operands."""
+    said, implied = _Said(row), dict(row.get("op", columns.operator))
+    op = implied.pop("op")
+    accepted = _keywords_of(op)
+    said.add("op", implied)
+    for column, parse in KEYWORDS.items():
+        if column not in row.cells:
+            continue
+        try:
+            value = row.get(column, OWN_PARSERS.get((op, column), parse))
+        except InputError:
+            if word(row.cells[column]) == "none":  # a blank, as Python prints one
+                continue
+            if column in accepted or column in NEUTRAL:
+                raise
+            value = row.cells[column]  # refused below, whatever it says
+        is_groups = (
+            column == "group" and isinstance(value, int) and ("groups" in accepted or value == 1)
+        )  # as ONNX calls them
+        said.add(column, value if isinstance(value, dict) else {"groups" if is_groups else column: value})
+    settings = said.settled()
+    if op == "conv2d" and settings.get("window") and len(weight := row.get("weight", columns.shape)) == 4:
+        said.add("weight", {"window": _window(weight, settings)})
+        del settings["window"]
+    for keyword, value in settings.items():
+        if keyword not in accepted and value not in NEUTRAL.get(keyword, ()):
+            raise row.error(
+                said.columns[keyword], f"{op} takes no {keyword}; leave it empty, or rename a column of notes"
+            )
+    for keyword, needed in (("group", "weight_bits"), ("mask_kind", "mask")):
+        if keyword in settings and settings.get(needed) is None:
+            raise said.error(said.columns[keyword], f"means nothing without a value under {needed}")
+    if "group" in settings:
+        row.get(said.columns["group"], lambda _: checked_format(settings["weight_bits"], settings["group"]))
+    if "window" in accepted and "window" not in settings:  # a blank must not pass for global
+        row.get("window", str)
+        raise said.error("window", "could be a blank or the whole image; write a size, or global")
+    return op, {keyword: value for keyword, value in settings.items() if keyword in accepted}
+
+
+def _window(weight: tuple[int, ...], settings: Settings) -> tuple[int, ...]:
+    return weight[:2] if settings.get("layout") == "NHWC" else weight[2:]
+
+
+def _same_padding(keywords: Settings) -> Settings:
+    """As TensorFlow and ONNX have it: the output is the input over the stride, rounded up, and no average counts it."""
+    image = keywords["input"][1:3] if keywords.get("layout") == "NHWC" else keywords["input"][2:]
+    pools = "window" in keywords
+    window = (keywords["window"] or image) if pools else _window(keywords["weight"], keywords)
+    stride, dilation = keywords.get("stride", window if pools else (1, 1)), keywords.get("dilation", (1, 1))
+    totals = [
+        max(0, (taps - 1) * gap - (size - 1) % step)
+        for size, taps, step, gap in zip(image, window, stride, dilation, strict=False)
+    ]
+    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    padding = (*less, *more) if keywords["padding"] == SAME[0] else (*more, *less)
+    return ({"count_include_pad": False} if pools else {}) | keywords | {"padding": padding if len(padding) == 4 else 0}
 
 
 def _task(row: Row) -> Task:
-    op, implied = _operator(row)
+    op, keywords = _settings(row)
     accepted = _keywords_of(op)
     operands = OPERANDS.get(op) or {name: name for name in ("input", "weight") if name in accepted}
-    keywords = implied | {field: row.get(column, _shape) for column, field in operands.items()}
-    if "window" in accepted:
-        row.get("window", str)  # a blank must not pass for global: a header that says "kernel" would give one
-    if "weight" in row.cells and "weight" not in operands:
+    keywords |= {field: row.get(column, columns.shape) for column, field in operands.items()}
+    if "weight" not in operands and word(row.cells.get("weight", "none")) != "none":
         raise row.error("weight", f"{op} takes no weight; leave it empty")
-    for column, (parse, harmless) in (KEYWORDS | RARER_KEYWORDS).items():
-        if column not in row.cells:
-            continue
-        value = row.get(column, OWN_PARSERS.get((op, column), parse))
-        if implied.get(column, value) != value:
-            raise row.error(column, f"{row.cells[column]!r} contradicts the op {row.cells['op']!r}")
-        if column in accepted:
-            keywords[column] = value
-        elif value not in harmless:
-            raise row.error(column, f"{op} takes no {column}; leave it empty")
-    if "gated" in accepted:
-        keywords |= _dense_forms(row)
     try:
-        workload = OPERATORS[op](**keywords)
+        workload = OPERATORS[op](**(_same_padding(keywords) if keywords.get("padding") in SAME else keywords))
     except InputError as error:
         raise row.error("input or weight" if "weight" in accepted else None, error) from error
-    # Lists have long had notes under this heading, so any other text there is no mistake.
-    precision = row.notes.get("precision", "")
-    row.refuse_error_cell("precision", precision)
-    if word(precision) in (TF32.name, *TF32.spellings.split()):
-        workload = at_precision(workload, TF32.name)
-    count = row.get("count", _positive) if "count" in row.cells else 1
+    count = row.get("count", columns.count) if "count" in row.cells else 1
     try:
         return Task(workload, count, cell_text(row.cells.get("name", "")))
     except InputError as error:

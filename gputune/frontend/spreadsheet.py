@@ -1,21 +1,19 @@
-"""Reads a table as people and spreadsheets save it, and the values in its cells as they type them."""
+"""Reads a table as people and spreadsheets save it."""
 
 import csv
-import difflib
 import io
 import itertools
 import re
-import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from decimal import Decimal
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import ne
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import quote, unquote
 
 from gputune.core.errors import InputError
-from gputune.core.ranges import Range
 from gputune.core.text import decoded, read_limited
+from gputune.frontend.cells import BLANKS, ERROR_CELL
+from gputune.frontend.headings import Headings, heading, resembles
 
 T = TypeVar("T")
 
@@ -27,17 +25,7 @@ MAX_COLUMNS = 1000  # that are filled in one row
 MAX_VALUE_LENGTH = 1000
 MAX_TITLE_ROWS = 50
 DELIMITERS = ",;\t|"
-TOTALS = ("total", "totals", "subtotal", "grand_total")  # a row that starts with one only adds up the others
-OTHER_NAMES = {"data_type": "dtype", "datatype": "dtype", "pads": "padding", "grps": "groups", "data_format": "layout"}
-BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "null")
-# What a failed formula leaves, in any language: #REF!, #¿NOMBRE?, #N/A, Err:502, and those with no mark.
-ERROR_CELL = re.compile(
-    r"#[¡¿]?[^\W\da-z][^\sa-z!?]{1,30}\s?[!?]"
-    r"|(?i:#[^\W\d]/[^\W\d]!?|#(ref|value|div/0|num|null)!|#name\?|(err|error|errore|erro|fehler|fout)\s?:\s?[57]\d\d)"
-    r"|#(NV|YOK|HIÁNYZIK|NEDOSTUPNÝ|NENÍ_K_DISPOZICI|GETTING_DATA)"
-)
-# Words that a spreadsheet turns into a truth value or a date.
-CONVERTED = re.compile(r"(?i)true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}[\d ,./-]+")
+TOTAL = re.compile(r"(sub_?|grand_)?total[se]?|totaal|sum(me|a)?|somme|gesamt")
 
 
 @dataclass(frozen=True)
@@ -45,8 +33,8 @@ class Row:
     path: Path
     number: int  # as a spreadsheet counts
     cells: dict[str, str]  # by column; blank ones are left out
-    header: Collection[str] = ()
-    notes: dict[str, str] = field(default_factory=dict)  # the cells under the columns that were not asked for
+    header: Mapping[str, str]  # each column's heading, as it was typed
+    total: str = ""  # its first cell, if that is a word such as Total
 
     def error(self, column: str | None, cause: object) -> InputError:
         return InputError(f"{self.path}, row {self.number}{f', column {column}' if column else ''}: {cause}")
@@ -68,55 +56,110 @@ class Row:
             raise self.error(column, error) from error
 
 
-def read_rows(path: Path, required: Sequence[str], optional: Sequence[str], notes: Collection[str] = ()) -> list[Row]:
-    """The rows under the header. Columns that are neither known nor nearly so are ignored, and so are `notes`."""
+@dataclass(frozen=True)
+class Table:
+    header: Row  # its cells are the headings that name no column, by position
+    rows: list[Row]
+
+    def refuse_misspellings(self, columns: Collection[str]) -> None:
+        """No heading may nearly name one of these columns, if the table lacks it."""
+        absent = [column for column in columns if column not in self.header.header]
+        for position, cell in self.header.cells.items():
+            if meant := next((column for column in absent if resembles(cell, column)), None):
+                raise self.header.error(
+                    position, f"{cell!r} looks like a misspelling of {meant!r}; correct it, or rename it"
+                )
+
+
+def read_table(path: Path, headings: Headings, required: Mapping[str, Callable[[str], object]]) -> Table:
+    """The rows under the header, without comments and notes. The `required` parsers tell a row from a title."""
     text = _filled_part(path, _read_text(path))
-    known = [*required, *optional]
-    # The header is the first row that names the most known columns, under any delimiter.
-    headers = [
-        (len({_column_name(cell) for cell in cells} & set(known)), -number, delimiter)
+    header_number, delimiter = _find_header(path, text, headings, required)
+    records = _records(path, text, delimiter, strict=True)
+    titles = []
+    while (record := next(records))[0] < header_number:
+        titles.append(record)
+    typed = record[1]
+    columns = headings.columns(typed)
+    table = Table(_header(path, header_number, typed, headings), [])
+    table.refuse_misspellings(required)
+    if absent := [column for column in required if column not in columns]:
+        raise table.header.error(absent[0], f"the header lacks this column; it needs {', '.join(required)}")
+
+    def row_of(number: int, cells: Sequence[str]) -> Row:
+        filled = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell.lower() not in BLANKS}
+        label = next(filter(None, cells))
+        return Row(path, number, filled, table.header.header, label if TOTAL.fullmatch(heading(label)) else "")
+
+    for title in itertools.starmap(row_of, titles):
+        if _parses(title, required):
+            raise title.error(None, f"it is above the header, which is row {header_number}; move it below")
+    first = next(at for at, cell in enumerate(typed) if cell)  # what comes before is an index, as pandas writes one
+    for number, cells in records:
+        row = row_of(number, cells)
+        for column, cell in row.cells.items():
+            row.refuse_error_cell(column, cell)
+        if cells[0].startswith("#") and set(row.cells) <= {columns[0]}:
+            continue  # a comment
+        if all(heading(row.cells.get(column, "")) == heading(row.header[column]) for column in required):
+            if any(itertools.starmap(ne, itertools.zip_longest(headings.columns(cells), columns))):
+                raise row.error(None, f"this header differs from that in row {header_number}; join the two tables")
+            continue
+        for at, cell in enumerate(cells[first:], first):
+            if cell.lower() not in BLANKS and not (at < len(typed) and typed[at]):
+                raise row.error(
+                    str(at + 1), f"{cell[:40]!r} has no heading; add one, or quote any cell that holds {delimiter!r}"
+                )
+        if row.cells:
+            table.rows.append(row)
+        if len(table.rows) > MAX_ROWS:
+            raise InputError(f"{path} has more than the limit of {MAX_ROWS} rows")
+    return table
+
+
+def _find_header(path: Path, text: str, headings: Headings, required: Collection[str]) -> tuple[int, str]:
+    """The number and delimiter of the first row that names the required columns, or else of the one that names most."""
+    rows = [
+        (number, delimiter, cells)
         for delimiter in DELIMITERS
         for number, cells in itertools.islice(_records(path, text, delimiter, strict=False), MAX_TITLE_ROWS)
     ]
-    found, header_number, delimiter = max(headers, key=lambda header: header[:2], default=(0, 0, ","))
+    best, found = 0, None
+    for number, delimiter, cells in sorted(rows, key=lambda row: row[0]):
+        named = set(headings.columns(cells)) - {None}
+        if named >= set(required):
+            return number, delimiter
+        if len(named) > best:
+            best, found = len(named), (number, delimiter)
     if not found:
         raise InputError(f"{path} has no header row with the columns {', '.join(required)}")
-    records = itertools.dropwhile(
-        lambda record: record[0] < -header_number, _records(path, text, delimiter, strict=True)
-    )
-    number, header = next(records)
-    columns = _columns(Row(path, number, {}), header, required, known, notes)
-    asked = [(at, column) for at, column in enumerate(columns) if column in known]
-    others = [(at, column) for at, column in enumerate(columns) if column and column not in known]
-    rows = []
-    for number, cells in records:
-        row = Row(
-            path,
-            number,
-            {column: cells[at] for at, column in asked if at < len(cells) and cells[at].lower() not in BLANKS},
-            columns,
-            {column: cells[at] for at, column in others if at < len(cells)},
-        )
-        comment = cells[0].startswith("#") and len(row.cells) <= 1 and not ERROR_CELL.fullmatch(cells[0])
-        if comment or all(at < len(cells) and _column_name(cells[at]) == column for at, column in asked):
-            continue  # a comment, or the header again
-        label = next(filter(None, cells))
-        words = [cell for column, cell in row.cells.items() if column in required and cell[0].isalpha()]
-        if word(label.rstrip(":")) in TOTALS and words in ([], [label]):  # with an op, it is a layer named so
-            continue
-        for column, cell in row.cells.items():
-            row.refuse_error_cell(column, cell)
-        if any(cells[len(columns) :]):
-            raise row.error(
-                None, f"it has {len(cells)} cells under {len(columns)} columns; quote any cell that holds {delimiter!r}"
-            )
-        if row.cells:
-            rows.append(row)
-        if len(rows) > MAX_ROWS:
-            raise InputError(f"{path} has more than the limit of {MAX_ROWS} rows")
-    if not rows:
-        raise InputError(f"{path} has no rows under its header")
-    return rows
+    return found
+
+
+def _header(path: Path, number: int, typed: Sequence[str], headings: Headings) -> Row:
+    pairs = list(zip(headings.columns(typed), typed, strict=True))
+    others = {str(at): cell for at, (column, cell) in enumerate(pairs, 1) if cell and not column}
+    named: dict[str, str] = {}
+    row = Row(path, number, others, named)
+    for column, cell in pairs:
+        if column in named:
+            raise row.error(column, f"it appears twice, as {named[column]!r} and {cell!r}")
+        if column:
+            named[column] = cell
+    for position, cell in others.items():
+        row.refuse_error_cell(position, cell)
+        if whole := headings.whole_of(cell):
+            raise row.error(position, f"{cell!r} looks like a part or a copy of {whole!r}, which takes one column")
+    return row
+
+
+def _parses(row: Row, parsers: Mapping[str, Callable[[str], object]]) -> bool:
+    try:
+        for column, parse in parsers.items():
+            row.get(column, parse)
+    except InputError:
+        return False
+    return True
 
 
 def _read_text(path: Path) -> str:
@@ -178,114 +221,3 @@ def _rejoined(cells: list[str]) -> list[str]:
         else:
             joined.append(cell)
     return joined
-
-
-def _column_name(cell: str) -> str:
-    return cell and word(cell[:100].lstrip("#").rstrip(":*"))
-
-
-def _columns(
-    row: Row, header: Sequence[str], required: Sequence[str], known: Sequence[str], notes: Collection[str]
-) -> list[str]:
-    columns = [_column_name(cell) for cell in header]
-    absent = [name for name in known if name not in columns]
-    meaningful = [name for name in absent if name != "name"]  # without that one, the layers are still right
-    for position, (column, cell) in enumerate(zip(columns, header, strict=True), 1):
-        if not cell or column in notes:
-            continue
-        row.refuse_error_cell(str(position), cell)
-        if column in known and columns.count(column) > 1:
-            raise row.error(column, "it appears twice")
-        if column not in known and (meant := next((name for name in meaningful if _resembles(column, name)), None)):
-            raise row.error(str(position), f"{cell!r} looks like a misspelling of {meant!r}; correct it, or rename it")
-    for name in required:
-        if name in absent:
-            raise row.error(name, f"the header lacks this column; it needs {', '.join(required)}")
-    return columns
-
-
-def _resembles(column: str, name: str) -> bool:
-    """Whether the heading, once spelt out, is the name but for one slip in each five letters."""
-    heading = _spelt_out(column, name)
-    edits = difflib.SequenceMatcher(None, heading, name).get_opcodes()
-    slips = sum(max(b - a, d - c) for edit, a, b, c, d in edits if edit != "equal")
-    return (1 if sorted(heading) == sorted(name) else slips) <= max(1, len(name) // 5)
-
-
-def _spelt_out(column: str, name: str) -> str:
-    """Pad, stride_h and has_bias stand for padding, stride and bias."""
-    shortened = len(column) >= 3 and name.startswith(column)
-    # "parameter count" is a note.
-    qualified = (name in column.split("_") and name != "count") or re.fullmatch(rf"(._)?{name}.{{,4}}", column)
-    return name if shortened or qualified else OTHER_NAMES.get(column, column)
-
-
-def text_cell(text: str) -> str:
-    """The text as a cell that neither a spreadsheet nor `read_rows` takes for a formula, a number, an error or a blank.
-
-    An apostrophe then leads it, and what would be stripped or would split the row is escaped as in a URL.
-    """
-
-    def escaped(character: str) -> str:
-        return quote(character, errors="surrogatepass")
-
-    kept = "".join(c if c.isprintable() and c not in ";|%" else escaped(c) for c in text)
-    kept = re.sub(r" \Z", "%20", kept)
-    is_word = re.match(r"[^\W\d]|/", text) and not (ERROR_CELL.fullmatch(text) or CONVERTED.fullmatch(text))
-    return text if is_word and kept == text and text.lower() not in BLANKS else f"'{kept}"
-
-
-def cell_text(cell: str) -> str:
-    """Undoes `text_cell`. Any other apostrophe is part of the text."""
-    try:
-        text = unquote(cell[1:], errors="surrogatepass")
-    except UnicodeError:
-        return cell
-    return text if text and text_cell(text) == cell else cell
-
-
-def word(text: str) -> str:
-    """Lower case, with spaces and hyphens as underscores."""
-    return re.sub(r"[\s\-_]+", "_", unicodedata.normalize("NFKC", text).strip().lower())
-
-
-def number(text: str) -> Decimal:
-    """A decimal point or comma, and thousands apart, where only one reading is possible."""
-    plain = unicodedata.normalize("NFKC", text).strip().lstrip("'").replace("\N{MINUS SIGN}", "-")
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", plain):
-        raise ValueError(f"{text!r} could be thousands or a fraction; write it without the comma")
-    if grouped := re.fullmatch(
-        r"[+-]?[1-9]\d{0,2}(?:([ '_])\d{3}(?:\1\d{3})*|([.,])\d{3}(?:\2\d{3})+)(?:[.,]\d{1,2})?", plain
-    ):
-        plain = plain.replace(grouped[1] or grouped[2], "")
-    if not re.fullmatch(r"[+-]?(\d{1,30}[.,]?\d{0,30}|[.,]\d{1,30})([eE][+-]?\d{1,2})?", plain):
-        raise ValueError(f"{text!r} is not a number")
-    return Decimal(plain.replace(",", "."))
-
-
-def integer(text: str) -> int:
-    if re.fullmatch(r"[1-9]\d{0,2}\.000", text.strip()):
-        raise ValueError(f"{text!r} could be thousands or a fraction; write it without the point")
-    value = number(text)
-    if value != int(value):
-        raise ValueError(f"{text!r} is not a whole number")
-    return int(value)
-
-
-def integers(text: str, ranges: bool = False) -> tuple[int, ...]:
-    """1x3x8x8, 1×3×8×8, (1, 3, 8, 8), or a single number. With `ranges`, any of them may be one, such as 1..512."""
-    inner = unicodedata.normalize("NFKC", text).strip().lstrip("'")
-    inner = re.sub(r" ?\.\.\.? ?", "..", inner)  # a spreadsheet may have made an ellipsis of it
-    if inner[:1] + inner[-1:] in ("()", "[]"):
-        inner = inner[1:-1].strip().removesuffix(",")
-    if inner.lower() in ("", "scalar"):
-        return ()
-    if "," in inner and re.search(r"[xX×*]", inner):
-        raise ValueError(f"the comma in {text!r} could part two numbers or lie within one; write it like 1x1280")
-    try:
-        parts = re.split(r"\s*[xX×*,;]\s*|\s+", inner)
-        ends = [[integer(end) for end in part.split("..", int(ranges))] for part in parts]
-    except ValueError as error:
-        forms = "1x3x8x8 or (1, 3, 8, 8)" + ", with ranges like 1..512x768" * ranges
-        raise ValueError(f"{text!r} is not whole numbers written like {forms}") from error
-    return tuple(Range(*each) if len(each) > 1 else each[0] for each in ends)

@@ -9,11 +9,13 @@ from gputune.core.errors import InputError, shown
 from gputune.core.files import PathLike, replace_file, typed_path, user_path
 from gputune.core.shapes import format_shape
 from gputune.core.workload import Workload
-from gputune.frontend.layer_list import KEYWORDS, OPERANDS, RARER_KEYWORDS
-from gputune.frontend.spreadsheet import MAX_FILE_BYTES, MAX_ROWS, text_cell
+from gputune.frontend.cells import text_cell
+from gputune.frontend.layer_columns import KEYWORDS
+from gputune.frontend.layer_list import OPERANDS
+from gputune.frontend.spreadsheet import MAX_FILE_BYTES, MAX_ROWS
 from gputune.tuner.task import FunctionTask, Task, TaskList, task_list
 
-COLUMNS = ("op", "input", "weight", "count", "name", *KEYWORDS, *RARER_KEYWORDS)
+COLUMNS = ("op", "input", "weight", "count", "name", *KEYWORDS)
 MAX_NAME_LENGTH = 32_767  # what a spreadsheet's cell holds
 
 
