@@ -117,6 +117,26 @@ def test_exporting_again_saves_each_edit_beside_the_folder(records, folder, capl
     }
 
 
+@pytest.mark.parametrize("name", ["example.cpp", "manifest.json", "written.json", "mine.txt"])
+def test_an_edit_is_saved_though_the_checksums_were_written_anew(name, records, folder):
+    fresh = contents(folder)
+    (folder / name).write_text("my work")
+    subprocess.run(
+        "rm SHA256SUMS && sha256sum * > ../sums && mv ../sums SHA256SUMS", shell=True, cwd=folder, check=True
+    )
+    gt.export(records, folder)
+    assert contents(folder) == fresh and contents(folder.with_name("kernels.edited-1")) == {name: b"my work"}
+
+
+def test_of_an_older_export_all_that_differs_is_kept(records, tmp_path):
+    older = contents(folder := shutil.copytree(ROOT / "tests/data/format1/export", tmp_path / "old"))
+    gt.export(records, folder)
+    kept = contents(tmp_path / "old.edited-1")
+    assert [name for name, data in older.items() if data not in (kept.get(name), contents(folder).get(name))] == [
+        "SHA256SUMS"
+    ]
+
+
 def test_a_folder_in_a_files_place_is_not_lost(records, folder):
     (folder / "example.cpp").unlink()
     (folder / "example.cpp").mkdir()

@@ -15,9 +15,10 @@ from gputune.backend import nvrtc
 from gputune.core.kernel import ARRIVALS
 from gputune.core.target import TARGETS
 from gputune.deploy.entry import Entry
-from gputune.deploy.folder import kernel_files, read_folder, write_folder
+from gputune.deploy.folder import kernel_files, read_folder
 from gputune.deploy.launcher import launcher_files
 from gputune.deploy.model_files import WEIGHTS, model_files, read_plan
+from gputune.deploy.replacing import write_folder
 from gputune.graph.plan import Call, Place, Plan, Port, Route
 
 ODD = 'a "%s"??/ */ \\ é prefix'

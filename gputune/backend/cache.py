@@ -29,7 +29,7 @@ def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
     folder = Path(os.environ.get("GPUTUNE_CACHE") or Path(home, "gputune")).absolute()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # it holds users' own sources
     except OSError as error:
         raise _unwritable(folder, error) from error
     return folder

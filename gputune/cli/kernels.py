@@ -162,9 +162,7 @@ def _inspect_task(task: Task | FunctionTask, entries: list[Entry], target: Targe
     if changes is not None:
         config = _changed(operator, config, changes)
         kernel, evidence, seconds = operator.render(config), ESTIMATED, operator.estimate(config)
-    work = operator.work(
-        operator.default() if isinstance(operator, BuiltInKernel) and operator.problem(config) else config
-    )
+    today = operator.default() if isinstance(operator, BuiltInKernel) and operator.problem(config) else config
     return {
         "name": task.name,
         "workload": operator.identity,
@@ -172,7 +170,7 @@ def _inspect_task(task: Task | FunctionTask, entries: list[Entry], target: Targe
         "evidence": evidence,
         "seconds": seconds,
         "roofline": operator.roofline(),
-        "launches": inspect_kernel(kernel, target, work),
+        "launches": inspect_kernel(kernel, target, operator.work(today), kernel == operator.render(today)),
         "source": kernel.source,
     }
 

@@ -1,12 +1,15 @@
 """Paths given by users, and files that are whole at every moment."""
 
+import contextlib
 import os
 import stat
 import uuid
 from pathlib import Path
+from typing import IO
 
 from gputune.core.errors import InputError
 
+ACL = "system.posix_acl_access"
 PathLike = str | os.PathLike[str]
 
 
@@ -27,19 +30,47 @@ def typed_path(name: str, value: object, resolve: bool = False) -> Path:
 
 
 def replace_file(path: Path, data: bytes, temporary: Path | None = None) -> None:
-    """Swap in new contents atomically and durably, keeping the file's mode."""
+    """Swap in new contents atomically and durably, for the same readers."""
     temporary = temporary or path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with temporary.open("wb") as file:
+        temporary.unlink(missing_ok=True)
+        with open_like(temporary, "xb", path) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            temporary.chmod(stat.S_IMODE(path.stat().st_mode))
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
     sync_folder(path.parent)
+
+
+def open_like(path: Path, mode: str, model: Path, buffering: int = -1) -> IO[bytes]:
+    """A file that is at no moment open to more people than `model` is, if that exists."""
+
+    def opener(name: str, flags: int) -> int:
+        descriptor = os.open(name, flags, 0o600)
+        with contextlib.suppress(OSError):  # it is another writer's, or the file system has no modes
+            copy_access(model, path)
+        return descriptor
+
+    return open(path, mode, buffering, opener=opener if model.exists() else None)
+
+
+def copy_access(model: Path, path: Path) -> None:
+    """Its group, access list and mode. A mode alone would open the file to another group."""
+    status = model.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    with contextlib.suppress(OSError):  # the file system may have no such lists
+        if ACL in os.listxattr(model):
+            os.setxattr(path, ACL, os.getxattr(model, ACL))
+        else:
+            os.removexattr(path, ACL)
+    try:
+        if path.stat().st_gid != status.st_gid:
+            os.chown(path, -1, status.st_gid)
+    except OSError:  # we are no member, so our own group counts as others
+        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    path.chmod(mode)
 
 
 def sync_folder(folder: Path) -> None:

@@ -17,6 +17,9 @@ from gputune.core.target import Target
 
 # CuPy adds -ftz=true to whatever it compiles, so every other path passes it too.
 FLAGS = ("--std=c++17", "-ftz=true")
+FILE_FLAG = re.compile(
+    r"\s*-+(I|(pre-)?include|[a-z-]*pch|(fdevice-)?time|(Xptxas|ptxas-options).*\W-+(o|output\S*|opt(f|ions-file))\b)"
+)
 USERS_FILE = "#define GPUTUNE 1\n"  # how the source of a SourceKernel starts
 INOUT = "inout"  # changed in place
 CONSTANT = "constant"  # copied to the __constant__ variable of its name
@@ -64,6 +67,7 @@ class Buffer:
         if isinstance(self.dtype, np.dtype) or (isinstance(self.dtype, type) and issubclass(self.dtype, np.generic)):
             object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
         one_of(f"the dtype of buffer {self.name}", self.dtype, BUFFER_DTYPES)
+        whole_number(f"the alignment of buffer {self.name}", self.alignment, 1)
         one_of(f"the role of buffer {self.name}", self.role, ROLES)
         object.__setattr__(self, "shape", whole_numbers(f"the shape of {self.name}", _sizes(self.shape), 1))
 
@@ -227,7 +231,14 @@ class Kernel:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Kernel":
-        ranges = tuple((identifier("a size's name", name), low, high) for name, low, high in values.get("ranges", ()))
+        ranges = tuple(
+            (identifier("a size's name", name), whole_number(name, low, 0), whole_number(name, high, 0))
+            for name, low, high in values.get("ranges", ())
+        )
+        if named := [flag for flag in values["flags"] if FILE_FLAG.match(flag)]:
+            raise InputError(
+                f"a stored kernel has the flag {shown(named[0])}, with which the compiler would open files"
+            )
         launches = []
         for launch in values["launches"]:
             scalars = dict(launch.get("scalars", ()))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gputune.core.kernel import Kernel
+from gputune.core.kernel import Kernel, identifier
 from gputune.core.space import Config, config_from_key
 from gputune.core.target import Target
 from gputune.core.trial import DEFAULT, MEASURED
@@ -39,7 +39,10 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return workload_from_dict(self.workload).name if self.workload["op"] in OPERATORS else self.workload["name"]
+        """It names files, so one from the records has to be an identifier."""
+        if self.workload["op"] in OPERATORS:
+            return workload_from_dict(self.workload).name
+        return identifier("a stored kernel's name", self.workload.get("name"))
 
     @property
     def preference(self) -> tuple[bool, bool, int]:

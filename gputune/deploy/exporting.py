@@ -2,12 +2,11 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from gputune.backend import nvrtc
 from gputune.core.errors import Error, InputError
@@ -15,7 +14,7 @@ from gputune.core.files import PathLike, user_path
 from gputune.core.kernel import identifier
 from gputune.core.trial import DEFAULT, ESTIMATED, MEASURED, UNCHECKED, TrialError
 from gputune.core.workload import Workload
-from gputune.deploy import folder
+from gputune.deploy import folder, replacing
 from gputune.deploy.checks.generated import generated_probes
 from gputune.deploy.checks.probe import operator_probes
 from gputune.deploy.checks.recorded import wrong_rows
@@ -28,8 +27,9 @@ from gputune.deploy.model_files import WEIGHTS, model_files
 from gputune.graph.plan import Plan
 from gputune.store import hdf5
 from gputune.store.file import read_records
-from gputune.store.record import STOCK, VENDOR
+from gputune.store.record import STOCK, VENDOR, Record
 from gputune.store.series import Series, all_series, best_series, not_outdated, on_one_device
+from gputune.store.table import Table
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import OPERATORS, workload_from_dict
 from gputune.templates.user import Template, UserKernel
@@ -66,7 +66,7 @@ def export(
             raise InputError(f"{name} is for an export with a model; give model= too")
     destination = user_path("output", output)
     identifier("prefix", prefix)
-    folder.require_replaceable(destination)
+    replacing.require_replaceable(destination)
     if user_path("records", records).is_relative_to(destination):
         raise InputError(f"{records} lies inside {output}, which the export would replace")
     table = read_records(records)
@@ -80,7 +80,7 @@ def export(
         log.warning("Tuned for another target since, with another source or reference: %s.", ", ".join(edited))
     leading = max(chosen, key=lambda series: series.latest.evidence == MEASURED)
     winners = [series for series in chosen if series.winner]
-    entries = [Entry.of_series(series) for series in winners]
+    entries = [replace(Entry.of_series(one), check=_brief(one.winner.check)) for one in winners if one.winner]
     tasks = [task for task in task_list(for_tasks) if isinstance(task, Task)]
     entries, claims = _covering(tasks, entries, leading)
     wrong, plan = list(wrong_rows(recorded)), None
@@ -93,6 +93,8 @@ def export(
         plan, entries = planned(model, shapes, example_inputs, catalog, leading.latest.device, **options)
     if not entries:
         raise InputError(f"{records} has no layer with a working kernel; --for adds a network's default kernels")
+    if clashing := [name for name, count in Counter(entry.name for entry in entries).items() if count > 1]:
+        raise InputError(f"two kernels have the name {clashing[0]}; give your own another")
     _report([entry for entry in entries if entry.workload["op"] != GENERATED], chosen, measured_only)
 
     compiler = nvrtc.supporting_compiler(leading.target)
@@ -107,9 +109,19 @@ def export(
         if row is not None
     }
     files = folder.kernel_files(entries, leading.latest.device, leading.target, compiler, has_model=plan is not None)
-    files["records.h5"] = hdf5.encode(table.take(np.array(sorted(rows), np.intp)))
+    files["records.h5"] = hdf5.encode(Table.of([_anonymous(table.record(row)) for row in sorted(rows)]))
     files |= model_files(plan) if plan else {}
-    folder.write_folder(destination, files | launcher_files(entries, prefix, plan, files.get(WEIGHTS)))
+    replacing.write_folder(destination, files | launcher_files(entries, prefix, plan, files.get(WEIGHTS)))
+
+
+def _anonymous(record: Record) -> Record:
+    """An export goes to others."""
+    return replace(record, host="", gpu_uuid="", check=_brief(record.check))
+
+
+def _brief(check: str) -> str:
+    """Without the host compiler's reason, which has paths in it."""
+    return UNCHECKED if check.startswith(UNCHECKED) else check
 
 
 def _covering(tasks: Sequence[Task], tuned: Sequence[Entry], leading: Series) -> tuple[list[Entry], list[Claim]]:
@@ -205,10 +217,15 @@ def _report(entries: Sequence[Entry], chosen: Sequence[Series], measured_only: b
 
 
 def _built(entry: Entry, leading: Series) -> Entry:
+    """Debugging information lists this machine's folders. That of lines can go, as it changes no instruction."""
+    name, flags = [*entry.layers, entry.name][0], entry.kernel.flags
+    if {"-G", "--device-debug"} & set(flags):
+        raise InputError(
+            f"{name} was tuned with -G, which would put this machine's folders in the export; tune without"
+        )
+    flags = tuple(flag for flag in flags if flag not in ("-lineinfo", "--generate-line-info"))
     try:
-        binary = nvrtc.build(entry.kernel, leading.target)
+        binary = nvrtc.build(replace(entry.kernel, flags=flags), leading.target)
         return replace(entry, kernel=binary.linked(entry.kernel), cubin=binary.cubin)
     except TrialError as error:
-        raise Error(
-            f"the kernel of {[*entry.layers, entry.name][0]} does not build for {leading.target.name}: {error}"
-        ) from error
+        raise Error(f"the kernel of {name} does not build for {leading.target.name}: {error}") from error

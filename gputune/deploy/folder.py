@@ -1,34 +1,26 @@
-"""The export folder's format: writing it atomically, and reading it back against its checksums."""
+"""The export folder's format: its files, and reading them back against their checksums."""
 
-import ctypes
 import hashlib
-import itertools
 import json
-import logging
-import os
-import shutil
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gputune.core.errors import Error, InputError
-from gputune.core.files import replace_file, sync_folder
+from gputune.core.errors import InputError
 from gputune.core.kernel import Kernel
 from gputune.core.space import config_from_key, config_key
 from gputune.core.target import Target
 from gputune.deploy.checks.probe import Probe
 from gputune.deploy.entry import Entry
 from gputune.deploy.model_files import PLAN, read_plan
+from gputune.deploy.replacing import MANIFEST, checksums
 from gputune.graph.plan import Plan
 
 FORMAT = 2
 PLAIN_FORMAT = 1  # which earlier releases read: with no ranges, model, scalars, mangled names or further outputs
-MANIFEST = "manifest.json"
 PROBES = "checks.json"
 TIMES = ("seconds", "vendor_seconds", "stock_seconds")
-CHECKSUMS = "SHA256SUMS"  # as `sha256sum --check` reads it
 
 
 class Export(NamedTuple):
@@ -66,81 +58,6 @@ def kernel_files(
     }
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Readers see the old export or the new one, and never a mixture."""
-    sums = "".join(f"{hashlib.sha256(data).hexdigest()}  {name}\n" for name, data in sorted(files.items()))
-    staging = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        require_replaceable(folder)
-        staging.mkdir(parents=True)
-        for name, data in {**files, CHECKSUMS: sums.encode()}.items():
-            replace_file(staging / name, data)
-        if folder.exists():
-            _save_edits(folder, files)
-            shutil.copymode(folder, staging)
-            _exchange(staging, folder)
-        else:
-            staging.rename(folder)
-        sync_folder(folder.parent)
-    except OSError as error:
-        raise Error(f"cannot write the export {folder}: {error.strerror}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def require_replaceable(folder: Path) -> None:
-    """Only an empty folder, or an earlier export with nothing added, may be replaced."""
-    if not os.path.exists(folder):  # noqa: PTH110 (Path.exists raises for a folder that cannot be entered)
-        return
-    if not folder.is_dir():
-        raise InputError(f"{folder} is a file; an export needs a folder")
-    if Path.cwd().is_relative_to(folder):
-        raise InputError(f"{folder} is the current folder, and an export replaces its folder; choose another")
-    listed = _checksums(folder) if (folder / CHECKSUMS).is_file() else {}
-    ours = {CHECKSUMS, *listed} if MANIFEST in listed else set()
-    if foreign := sorted(path.name for path in folder.iterdir() if path.name not in ours or not path.is_file()):
-        raise InputError(
-            f"{folder} holds {foreign[0]}, which is not part of an export and would be lost; choose another folder"
-        )
-
-
-def _save_edits(folder: Path, new: Mapping[str, bytes]) -> None:
-    """Copies the files that were changed since the last export to a new folder beside it."""
-    listed = _checksums(folder) if (folder / CHECKSUMS).is_file() else {}
-    edited = [
-        path
-        for path in sorted(folder.iterdir())
-        if path.name != CHECKSUMS
-        and (data := path.read_bytes()) != new.get(path.name)
-        and hashlib.sha256(data).hexdigest() != listed.get(path.name)
-    ]
-    if not edited:
-        return
-    places = (folder.with_name(f"{folder.name}.edited-{number}") for number in itertools.count(1))
-    saved = next(place for place in places if not os.path.lexists(place))
-    saved.mkdir(folder.stat().st_mode | 0o700)  # no more open than the export
-    for path in edited:
-        replace_file(saved / path.name, path.read_bytes())
-    logging.getLogger("gputune").warning(
-        "Edited since the last export, and saved in %s: %s.", saved, ", ".join(path.name for path in edited)
-    )
-
-
-def _exchange(new: Path, old: Path) -> None:
-    here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    if rename and rename(here, os.fsencode(new), here, os.fsencode(old), swap) == 0:
-        return
-    # Network file systems cannot swap, so there the folder is absent for an instant.
-    aside = old.rename(new.with_name(new.name + ".old"))
-    try:
-        new.rename(old)
-    except BaseException:
-        aside.rename(old)
-        raise
-    aside.rename(new)
-
-
 def read_folder(folder: Path) -> Export:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -163,14 +80,9 @@ def read_folder(folder: Path) -> Export:
         raise InputError(f"the export {folder} is damaged, or its checksum list is: {error!r}") from error
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    lines = (folder / CHECKSUMS).read_text(encoding="utf-8", errors="replace").splitlines()
-    return {line[66:]: line[:64] for line in lines if line}
-
-
 def _verified_files(folder: Path) -> dict[str, bytes]:
     files = {}
-    for name, digest in _checksums(folder).items():
+    for name, digest in checksums(folder).items():
         if Path(name).name != name:
             raise InputError(f"the export {folder} lists a file outside itself: {name!r}")
         files[name] = (folder / name).read_bytes()

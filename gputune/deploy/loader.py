@@ -4,11 +4,13 @@ import functools
 import threading
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 from gputune.backend.gpu import Gpu
 from gputune.core.errors import Error
 from gputune.core.kernel import Kernel, Launcher
+from gputune.core.space import Config
 from gputune.core.workload import Workload
 from gputune.deploy.any_size import any_size
 from gputune.deploy.arrays import ArrayLibraries
@@ -16,6 +18,7 @@ from gputune.deploy.call import BoundKernel, Program
 from gputune.deploy.gate import Gate
 from gputune.deploy.lookup import Catalog, Match
 from gputune.graph.plan import Signature
+from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import OPERATORS, workload_from_dict
 from gputune.templates.tunable import Tunable
 from gputune.templates.user import Template
@@ -47,6 +50,8 @@ class KernelLoader:
     def lookup(self, workload: Workload | Template) -> Match:
         """The first kernel that is not known to be wrong here."""
         match = self._lookup(workload, self.strict)
+        if not (self.gpu or self.catalog.wrong):
+            return match
         tunable, matches = self._in_turn(self.resolved(workload), match, self.strict)
         return next((each for each in matches if not self._gate.known_fault(tunable, each)), match)
 
@@ -116,15 +121,22 @@ class KernelLoader:
         if match._entry and match._entry.workload["op"] in OPERATORS:
             tunable, matches = self._in_turn(workload_from_dict(match._entry.workload), match, self.strict)
         fitting = (
-            each for each in matches if each._kernel is kernel or not each._kernel.with_role("scratch", "packed")
+            each
+            for each in matches
+            if each._kernel.buffers == kernel.buffers or not each._kernel.with_role("scratch", "packed")
         )
         served, launcher = self._gate.first_sound(name, tunable, fitting, signature)
         return served._kernel, launcher
 
     def _in_turn(self, workload: Workload | Template, match: Match, strict: bool) -> tuple[Tunable, Iterator[Match]]:
-        """What the match was made for; and it, with those that may take its place."""
+        """What the match was made for; and it, with those that may take its place.
+
+        On the CPU a kernel is a program with the user's rights, so there a file gives only its config.
+        """
         tunable = tunable_of(match.serves or workload, self.catalog.target)
         matches = self.catalog.successors(tunable, match, built_only=not self.may_compile)
+        if self.gpu is None and isinstance(tunable, BuiltInKernel):
+            matches = (replace(each, _kernel=_from_templates(tunable, each.config)) for each in matches)
         return tunable, (each for each in matches if each._is_tuned or not (strict and match._is_tuned))
 
     def _find_kernel(self, workload: Workload | Template, quiet: bool, varying: frozenset[str]) -> BoundKernel:
@@ -140,10 +152,14 @@ class KernelLoader:
             if workload not in self._kernels:
                 tunable, matches = self._in_turn(self.resolved(workload), match, self.strict and not quiet)
                 served, launcher = self._gate.first_sound(tunable.name, tunable, matches)
-                if served._kernel is match._kernel and not match._is_tuned and not quiet:
+                if served.config == match.config and not match._is_tuned and not quiet:
                     used = "the default config" if match.found == "default" else f"the config of {match.origin}"
                     warnings.warn(
                         f"no record on this device for {workload}; using {used}", UntunedWarning, stacklevel=4
                     )
                 self._kernels[workload] = BoundKernel(Program(served._kernel, launcher, self.arrays), {})
         return self._kernels[workload]
+
+
+def _from_templates(operator: BuiltInKernel, config: Config) -> Kernel:
+    return operator.render(operator.plainest() if operator.problem(config) else config)

@@ -126,6 +126,11 @@ class Catalog:
             raise InputError(
                 f"{name!r} names {len(names)} kernels of your own in the loaded files, which have: {listed}"
             )
+        if self.device is None and not (found := [entry for entry in found if entry.cubin]):
+            raise InputError(
+                f"offline, {name!r} would run as a program on this machine, which a source from a records file never "
+                "does; pass the SourceKernel or the Template itself, or load an export that you trust"
+            )
         first = max(found, key=lambda entry: entry.target.name == self.target.name)
         alike = [entry for entry in found if hashed_part(entry.template) == hashed_part(first.template)]
         return self._stored_templates.setdefault(names[0], Stored([first, *alike]))

@@ -110,5 +110,5 @@ class Model:
             loaded = list(threads.map(self._loader.given, rest, rest.values(), map(plan.signatures.get, rest)))
         for name, (kernel, launcher) in zip(rest, loaded, strict=True):
             launchers[name] = launcher
-            plan = plan if kernel is rest[name] else plan.with_kernel(name, kernel)
+            plan = plan if kernel == rest[name] else plan.with_kernel(name, kernel)
         return Execution(plan, launchers, self._memory, self._loader.arrays.native)

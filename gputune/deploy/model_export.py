@@ -17,6 +17,7 @@ from gputune.deploy.planning import Network
 from gputune.graph.plan import Plan
 from gputune.graph.sizes import Mismatch
 from gputune.templates.built_in import BuiltInKernel
+from gputune.templates.ops import OPERATORS
 
 Shapes = Mapping[str, Sequence[int]] | None
 
@@ -35,7 +36,7 @@ def planned(
         path, shapes = _as_onnx(model, shapes, example_inputs, Path(scratch))
         loader = KernelLoader(catalog, None, strict=False, may_compile=True)
         network = Network(loader, path, **options)
-    known = {entry.name: entry for entry in entries}
+    known = {entry.name: entry for entry in entries if entry.workload["op"] in OPERATORS}
 
     def obtain(workload: Workload, is_task: bool) -> Kernel:
         if workload.name not in known:
@@ -55,8 +56,8 @@ def planned(
         for name, kernel in plan.kernels.items()
         if name not in known
     ]
-    given = {entry.name for entry in entries}
-    return plan, [entry for name, entry in known.items() if name in given or name in plan.kernels] + generated
+    added = [entry for name, entry in known.items() if name in plan.kernels and entry not in entries]
+    return plan, [*entries, *added, *generated]
 
 
 def _as_onnx(model: Any, shapes: Shapes, example_inputs: Any, folder: Path) -> tuple[PathLike, Shapes]:

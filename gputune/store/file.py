@@ -2,22 +2,19 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from gputune.core.errors import Error, InputError
 from gputune.core.files import PathLike, replace_file, user_path
-from gputune.store import hdf5, journal
+from gputune.store import hdf5, journal, lock
 from gputune.store.record import Record
 from gputune.store.table import Table
 
 PUBLISH_SECONDS = 60
 PUBLISH_SHARE = 0.02  # of a run's time, at most, goes into rewriting the .h5
 JOURNAL_LIMIT = 32 * 2**20
-LOCK_SECONDS = 300
 
 
 def _beside(path: Path, suffix: str) -> Path:
@@ -40,7 +37,6 @@ class RecordFile:
     def __init__(self, destination: PathLike) -> None:
         self.path = user_path("records", destination)
         self._journal = _beside(self.path, ".journal")
-        self._lock = FileLock(_beside(self.path, ".lock"), timeout=LOCK_SECONDS)
         self._next_publish = time.monotonic() + PUBLISH_SECONDS
 
     def open(self) -> Table:
@@ -55,14 +51,14 @@ class RecordFile:
 
     def append(self, records: Sequence[Record]) -> None:
         with self._locked():
-            size = journal.append(self._journal, records)
+            size = journal.append(self._journal, records, self.path)
         if size > JOURNAL_LIMIT or time.monotonic() > self._next_publish:
             self.publish()
 
     def publish(self, more: Table | None = None) -> None:
         """Move the journal's records, and `more`, into the .h5."""
         started = time.monotonic()
-        with self._locked():
+        with self._locked() as require_ours:
             exists = self.path.exists()
             if exists and more is None and not self._journal.exists():
                 return
@@ -72,18 +68,19 @@ class RecordFile:
             if more is not None:
                 table.absorb(more)
             if len(table) > published or not exists:
-                replace_file(self.path, hdf5.encode(table), _beside(self.path, ".tmp"))
+                data = hdf5.encode(table)
+                require_ours()
+                replace_file(self.path, data, _beside(self.path, ".tmp"))
+            require_ours()
             self._journal.unlink(missing_ok=True)
         self._next_publish = time.monotonic() + max(PUBLISH_SECONDS, (time.monotonic() - started) / PUBLISH_SHARE)
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[Callable[[], None]]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self._lock:
-                yield
-        except Timeout as error:
-            raise Error(f"another process has held {error.lock_file} for {LOCK_SECONDS} s") from error
+            with lock.writing(self.path) as require_ours:
+                yield require_ours
         except OSError as error:
             raise Error(f"cannot write records {self.path}: {error.strerror}; what was saved before is kept") from error
 

@@ -8,19 +8,19 @@ import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from gputune.core.errors import InputError
-from gputune.core.files import sync_folder
+from gputune.core.files import open_like, sync_folder
 from gputune.store.hdf5 import FORMAT
 from gputune.store.record import Record
 
 
-def append(path: Path, records: Sequence[Record]) -> int:
+def append(path: Path, records: Sequence[Record], published: Path) -> int:
     """Returns the journal's size. The caller holds the lock."""
     payload = json.dumps({"format": FORMAT, "records": [vars(record) for record in records]}).encode()
     line = b"%08x %s\n" % (zlib.crc32(payload), payload)
-    with path.open("ab+", buffering=0) as file:
+    with open_like(path, "ab+", published, buffering=0) as file:
         size = _whole_lines(file)
         file.truncate(size)
         try:
@@ -56,7 +56,7 @@ def read(path: Path) -> list[Record]:
     return records
 
 
-def _whole_lines(file: BinaryIO) -> int:
+def _whole_lines(file: IO[bytes]) -> int:
     """The size of the file without a torn last line."""
     end = file.seek(0, os.SEEK_END)
     while end:

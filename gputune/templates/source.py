@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gputune.core.analytic import Work
-from gputune.core.kernel import Buffer, Kernel, Launch
+from gputune.core.kernel import Buffer, Kernel, Launch, identifier
 from gputune.core.ranges import Size, ceil_div, in_c
 from gputune.core.target import Target
 from gputune.core.workload import OUTPUT, Workload
@@ -101,7 +101,11 @@ def build_kernel(
         f"using index_t = {index};",
         f"using uindex_t = unsigned {index};",
         *(_size_constant(name.upper(), size) for name, size in sizes.items()),
-        *(f"constexpr int {name.upper()} = {int(value)};" for name, value in knobs.items() if name != "variant"),
+        *(
+            f"constexpr int {identifier('a knob', name).upper()} = {int(value)};"
+            for name, value in knobs.items()
+            if name != "variant"
+        ),
         *_varying_sizes(workload, sizes, text),
     ]
     scalars = tuple((name, size.high) for name, size in workload.ranges.items())

@@ -105,7 +105,7 @@ class Inliner:
         )
 
     def _header(self, path: Path, name: str, is_certain: bool) -> str:
-        source = read_source(path)
+        source, name = read_source(path), path.name if Path(name).is_absolute() else name  # exports hold the name
         once = re.search(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", code := only_code(source), re.M)
         is_guarded = once or GUARD.fullmatch(code)
         if path in self._done or (is_guarded and path in self._open):

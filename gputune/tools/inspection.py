@@ -18,15 +18,20 @@ MOST_INSTRUCTIONS = 1e9  # of the block that runs on the CPU, where no signal ca
 UNCOUNTED = "bank conflicts of WMMA's own accesses; on a V100, loading an A whose depth is contiguous takes two passes"
 
 
-def inspect_kernel(kernel: Kernel, target: Target, work: Sequence[Work] = ()) -> list[dict[str, Any]]:
-    """For each launch: resources, occupancy, memory access patterns and its main loop's instructions."""
+def inspect_kernel(
+    kernel: Kernel, target: Target, work: Sequence[Work] = (), is_ours: bool = True
+) -> list[dict[str, Any]]:
+    """For each launch: resources, occupancy, memory access patterns and its main loop's instructions.
+
+    `is_ours` says that today's templates wrote it, and not a file. No other source runs on the CPU.
+    """
     try:
         binary = nvrtc.build(kernel, target)
     except TrialError as error:
         raise Error(f"the kernel does not build for {target.name}: {error}") from error
     listing, no_listing = _attempt(sass.disassemble, binary.file(kernel))
-    module, no_module = None, "access patterns, which are only counted in the built-in kernels"
-    if kernel.is_built_in:
+    module, no_module = None, "access patterns, which are only counted in today's built-in kernels"
+    if kernel.is_built_in and is_ours:
         entries = [launch.entry for launch in kernel.launches]
         module, no_module = _attempt(HostModule, kernel.source, entries, kernel.flags, True)
     if any((one.fmas + one.tensor_fmas / 8 + one.instructions) * one.threads > MOST_INSTRUCTIONS for one in work):

@@ -123,7 +123,7 @@ static int verdict_path(char* path, size_t room, const char* digest, const char*
 static void write_verdict(char* path) {
     for (char* slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = 0;
-        mkdir(path, 0777);
+        mkdir(path, 0700);
         *slash = '/';
     }
     FILE* file = fopen(path, "w");
