@@ -42,6 +42,8 @@ def filled(net, *shape):
         (lambda net: net.MatMul(*[filled(net, 2**13, 2**13)] * 2), "steps"),
         (lambda net: net.Erf(filled(net, 2**24)), "steps"),
         (lambda net: net.MaxPool(filled(net, 1, 1, 512, 512), kernel_shape=[256, 256]), "steps"),
+        (lambda net: net.LRN(filled(net, 1, 1, 1, 1), size=2**30), "steps"),
+        (lambda net: net.Conv(*[filled(net, 1, 1, 2**12, 2**12)] * 2), "steps"),
         (lambda net: net.ConstantOfShape([1] * 1000), "64 axes"),
         (lambda net: net.Unsqueeze("x", list(range(100))), "64 axes"),
         (lambda net: net.Sum(*["x"] * 100_002), "100,000 nodes"),

@@ -9,7 +9,13 @@ from gputune.graph import convolutions
 
 
 def transposed(attributes: Mapping[str, Any], x: Shape, w: Shape) -> tuple[Shape, convolutions.Transposed]:
-    """With the result's shape, which ONNX's inference gets wrong for some `auto_pad` and `output_shape`."""
+    """With the result's shape."""
+    get, ones, (y, before) = attributes.get, [1] * (len(x) - 2), cropping(attributes, x, w)
+    return y, convolutions.transposed(x, w, y, get("strides", ones), before, get("dilations", ones), get("group", 1))
+
+
+def cropping(attributes: Mapping[str, Any], x: Shape, w: Shape) -> tuple[Shape, list[int]]:
+    """The result's shape, and what is cut from each axis's start. ONNX's inference errs for some `auto_pad`."""
     get, rank, mode = attributes.get, len(x) - 2, attributes.get("auto_pad", "NOTSET")
     strides, dilations = get("strides", [1] * rank), get("dilations", [1] * rank)
     axes = zip(x[2:], w[2:], strides, dilations, get("output_padding", [0] * rank), strict=True)
@@ -24,5 +30,4 @@ def transposed(attributes: Mapping[str, Any], x: Shape, w: Shape) -> tuple[Shape
         pads = get("pads", [0] * 2 * rank) if mode == "NOTSET" else [0] * 2 * rank
         before = pads[:rank]
         sizes = [full - first - last for full, first, last in zip(whole, before, pads[rank:], strict=True)]
-    y = (x[0], w[1] * get("group", 1), *sizes)
-    return y, convolutions.transposed(x, w, y, strides, before, dilations, get("group", 1))
+    return (x[0], w[1] * get("group", 1), *sizes), before

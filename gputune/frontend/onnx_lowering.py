@@ -14,7 +14,8 @@ from gputune.frontend.onnx_file import import_onnx, opset_of, stored_tensors
 from gputune.frontend.onnx_folding import Folder
 from gputune.frontend.onnx_structure import subgraphs
 from gputune.frontend.pooling import describe_pooling
-from gputune.graph import convolutions, windows
+from gputune.graph import convolutions, resizing, windows
+from gputune.graph.fusion import survives_rounding
 from gputune.graph.ir import Graph, Node, Value
 
 LOWERED = (
@@ -31,6 +32,7 @@ LOWERED = (
 POOLINGS = {"MaxPool": "max", "GlobalMaxPool": "max", "ReduceMax": "max"} | dict.fromkeys(
     ("AveragePool", "GlobalAveragePool", "ReduceMean"), "average"
 )
+INFERRED_SINCE = {"GreaterOrEqual": 16, "LessOrEqual": 16}  # ONNX has no shape rule for their older versions
 SMALL = 256  # elements of a constant that shape inference gets to see
 
 
@@ -85,6 +87,8 @@ class Lowering:
         graph, helper = self.graph, self.onnx.helper
         attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in proto.attribute}
         attributes = {name: value.decode() if isinstance(value, bytes) else value for name, value in attributes.items()}
+        if proto.op_type == "BatchNormalization" and any(proto.output[1:]):  # before opset 14, only they tell the mode
+            attributes["training_mode"] = 1
         inputs = [self.aliases.get(name, name) for name in proto.input]
         node = Node(
             op_of(proto), proto.name or proto.output[0], inputs, list(proto.output), attributes | {"opset": self.opset}
@@ -92,6 +96,7 @@ class Lowering:
         if unmade := [name for name in inputs if name and name not in graph.values]:
             raise ValueError(f"nothing before it produces {unmade[0]!r}")
         graph.values.update(zip(node.outputs, self._infer(proto, node), strict=True))
+        node.outputs[1:] = [name if name in self.read or node.op == "Split" else "" for name in node.outputs[1:]]
         node.inputs += [
             name for name in (self.aliases.get(name, name) for name in _names_read(proto)) if name in graph.values
         ]
@@ -104,9 +109,10 @@ class Lowering:
         elif node.op in ("Identity", "Dropout"):
             self._lower(node)
         elif is_foldable(proto) and all(name in graph.constants for name in inputs if name):
-            results, operands = [graph.values[name] for name in node.outputs], list(map(graph.constants.get, inputs))
+            results, operands = [graph.values[name] for name in proto.output], list(map(graph.constants.get, inputs))
             for name, array in zip(node.outputs, self.folder.fold(proto, node, results, operands), strict=False):
-                self.constant(name, array)
+                if name:
+                    self.constant(name, array)
             graph.folded.append(node)
         else:
             self._lower(node)
@@ -131,18 +137,29 @@ class Lowering:
                 for name, source in given.items()
                 if source in graph.constants and graph.constants[source].size <= SMALL
             }
-            schema = onnx.defs.get_schema(node.op, self.opset)
+            schema = onnx.defs.get_schema(node.op, max(self.opset, INFERRED_SINCE.get(node.op, 0)))
             inferred = onnx.shape_inference.infer_node_outputs(
                 schema, proto, types, data, opset_imports=list(self.proto.opset_import)
             )
         values = [self.value_of(inferred.get(name) or self.declared.get(name)) for name in node.outputs]
-        if node.op in ("MaxPool", "AveragePool") and (shape := graph.values[node.inputs[0]].shape):
-            values = [value._replace(shape=windows.pooled_shape(node.attributes, shape)) for value in values]
-        return values
+        shape = self._corrected_shape(node)
+        return [value._replace(shape=shape) for value in values] if shape else values
+
+    def _corrected_shape(self, node: Node) -> Shape | None:
+        """For the operators where ONNX's inference differs from what runtimes compute."""
+        graph = self.graph
+        if not node.inputs or not node.inputs[0] or not (shape := graph.shape(node.inputs[0])):
+            return None
+        if node.op in ("MaxPool", "AveragePool"):
+            return windows.pooled_shape(node.attributes, shape)
+        if node.op in ("Resize", "Upsample"):
+            given = {key: name for key, name in zip(resizing.SETTINGS, node.inputs[1:], strict=False) if name}
+            known = {key: graph.constants[name].tolist() for key, name in given.items() if name in graph.constants}
+            return resizing.resized_shape(node.attributes | known, shape) if known.keys() == given.keys() else None
+        return None
 
     def _lower(self, node: Node) -> None:
         graph, get = self.graph, node.attributes.get
-        node.outputs[1:] = [name if name in self.read or node.op == "Split" else "" for name in node.outputs[1:]]
         if any(node.outputs[1:]) and node.op != "Split":
             node.note = "more than its first output is used"
         elif get("training_mode") or (
@@ -152,6 +169,8 @@ class Lowering:
         elif node.op in ("Identity", "Dropout") or (node.op == "Sum" and len(node.inputs) == 1):
             self.aliases[node.outputs[0]] = node.inputs[0]
             return
+        elif node.op == "Sum" and node.inputs[2:] and graph.values[node.outputs[0]].dtype in onnx_constants.NARROW:
+            pass  # separate additions would each round
         elif node.op == "Sum":
             total = node.inputs[0]
             for name in node.inputs[1:-1]:
@@ -237,12 +256,48 @@ class Lowering:
         """As Dense, Mul and Add; fusion puts them together again where it can."""
         get, (a, b, *rest) = node.attributes.get, node.inputs
         a, b = self._transposed(node, a) if get("transA") else a, b if get("transB") else self._transposed(node, b)
-        result = self._scaled(
-            node, self._emit(node, "Dense", a, b, value=self.graph.values[node.outputs[0]]), get("alpha", 1)
-        )
-        if rest and rest[0] and get("beta", 1):
-            result = self._emit(node, "Add", result, self._scaled(node, rest[0], get("beta", 1)))
-        self.aliases[node.outputs[0]] = result
+        c, value = rest[0] if rest and get("beta", 1) else "", self.graph.values[node.outputs[0]]
+        dtype = value.dtype
+        if dtype in onnx_constants.NARROW:
+            if result := self._narrow_gemm(node, a, b, c):
+                self.aliases[node.outputs[0]] = result
+                return
+            a, b, c = (name and self._cast(node, name, "float32") for name in (a, b, c))
+            value = value._replace(dtype="float32")
+        result = self._scaled(node, self._emit(node, "Dense", a, b, value=value), get("alpha", 1))
+        if c:
+            result = self._emit(node, "Add", result, self._scaled(node, c, get("beta", 1)))
+        self.aliases[node.outputs[0]] = self._cast(node, result, dtype)
+
+    def _narrow_gemm(self, node: Node, a: str, b: str, c: str) -> str | None:
+        """As one layer, which rounds only its result. None where that cannot take in the factors."""
+        graph, get, value = self.graph, node.attributes.get, self.graph.values[node.outputs[0]]
+        weight = self._absorbing(node, b, get("alpha", 1))
+        term = c and self._absorbing(node, c, get("beta", 1))
+        if weight is None or term is None or value.shape is None or (c and graph.values[c].shape is None):
+            return None
+
+        def moved(name: str, op: str, shape: Shape) -> str:
+            return name if graph.shape(name) == shape else self._emit(node, op, name, value=Value(shape, value.dtype))
+
+        if not term:
+            return self._emit(node, "Dense", a, weight, value=value)
+        is_row = math.prod(graph.shape(term)[:-1]) == 1
+        if is_row and (term in graph.constants or graph.shape(term) != value.shape):
+            bias = moved(moved(term, "Reshape", (math.prod(graph.shape(term)),)), "Expand", value.shape[-1:])
+            return self._emit(node, "Dense", a, weight, bias, value=value)
+        product = self._emit(node, "Dense", a, weight, value=value)
+        return self._emit(node, "Add", product, moved(term, "Expand", value.shape), host=product)
+
+    def _absorbing(self, node: Node, name: str, factor: float) -> str | None:
+        """The value times the factor, if its dtype can hold that ahead."""
+        graph, dtype = self.graph, self.graph.values[name].dtype or ""
+        if factor == 1:
+            return name
+        numbers = graph.numbers(name) if name in graph.constants else None
+        if numbers is None or not survives_rounding(numbers, numbers * factor, dtype):
+            return None
+        return self._cast(node, self._scaled(node, self._cast(node, name, "float32"), factor), dtype)
 
     def _attention(self, node: Node) -> bool:
         """Whether it is now a node of the graph's own, with the heads on an axis."""
@@ -288,6 +343,10 @@ class Lowering:
         return self._emit(
             node, "Mul", name, self.constant(self._new_name(), np.array(factor, self.graph.values[name].dtype))
         )
+
+    def _cast(self, node: Node, name: str, dtype: str | None) -> str:
+        shape, own = self.graph.values[name]
+        return name if dtype == own else self._emit(node, "Cast", name, value=Value(shape, dtype))
 
     def _transposed(self, node: Node, name: str) -> str:
         """With the last two axes swapped."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from gputune.core.dtype import DTYPES, FLOAT32, TF32
 from gputune.core.errors import InputError
-from gputune.core.workload import Workload
+from gputune.core.workload import Array, Workload
 from gputune.graph.activations import TANH_GELU, activation_after, tanh_gelu_after
 from gputune.graph.attention import attention_at
 from gputune.graph.attention_layers import add_attention
@@ -24,6 +24,7 @@ from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.matmul import Matmul
 
 MOST_FOLDED = 64  # into one layer: each is judged together with all before it
+FAINT = 2**-5  # so far below the normal range, a float16 is rounded by about 1%
 FEWEST_ADDED = 1024  # below this an addition takes as long as its launch, whoever's kernel it is
 TOO_SMALL = f"with fewer than {FEWEST_ADDED:,} outputs, too small to gain anything"
 
@@ -170,7 +171,8 @@ def _place_additions(choices: Choices, norms: list[Layer], activations: Collecti
         alike = all(graph.values[name] == graph.values[node.outputs[0]] for name in node.inputs)
         norm = normed.get(node.outputs[0])
         summing = with_residual(graph, norm, node) if norm else None
-        if hosts := [hosting[name] for name in node.inputs if alike and name in hosting and graph.sole_reader(name)]:
+        terms = [node.attributes["host"]] if "host" in node.attributes else node.inputs
+        if hosts := [hosting[name] for name in terms if alike and name in hosting and graph.sole_reader(name)]:
             # Where two branches meet, the longer one takes the other as its residual, whatever the operands' order.
             host = max(hosts, key=lambda layer: (depths[layer.output], layer.workload(graph).name))
             host.residual = next(name for name in node.inputs if name != host.output)
@@ -214,9 +216,19 @@ def _fits(graph: Graph, layer: Layer, node: Node) -> bool:
     if not DTYPES[dtype].is_narrow or getattr(graph.constants[layer.head.inputs[1]], "is_meta", False):
         return True
     folded = Layer(layer.nodes, [*layer.folded, node]).exact_parameters(graph)
+    bias_fits = np.abs(folded.get("bias", 0)).max() <= float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return bool(bias_fits) and survives_rounding(graph.numbers(layer.head.inputs[1]), folded["w"], dtype)
+
+
+def survives_rounding(weight: Array, scaled: Array, dtype: str) -> bool:
+    """Whether the dtype holds the scaled weight: nothing overflows, and neither it nor a channel of it fades away."""
     limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    typical = np.abs(folded["w"]).mean()
-    return not 0 < typical < float(limits.tiny) and all(np.abs(a).max() <= float(limits.max) for a in folded.values())
+    before, after = (np.abs(np.atleast_1d(each)) for each in (weight, scaled))
+    fits = after.max() <= float(limits.max)
+    before, after = (each.reshape(len(each), -1).mean(1) for each in (before, after))
+    # Training leaves some channels with next to no weights, and those have nothing to lose.
+    faded = (before > before.mean() * FAINT) & (after > 0) & (after < float(limits.tiny) * FAINT)
+    return bool(fits and not 0 < after.mean() < float(limits.tiny) and not faded.any())
 
 
 def _depths(graph: Graph) -> dict[str, int]:

@@ -45,6 +45,7 @@ class Node:
     Conv2d (x, OIHW weight, bias), with the keywords of the workload as attributes; Dense (x, [N, K] weight, bias);
     Add and Mul with two inputs and NumPy's broadcasting; Activation, with the attribute `function`;
     Attention (q, k, v, mask), on 4 axes, with `causal` and `scale`; Rsqrt; Repeat, of each entry along `axis`.
+    An Add's `host` is an input that must not be rounded first: the layer that gives it takes the other as its residual.
     A Slice may leave out the axis that it cuts to one entry.
     """
 

@@ -12,7 +12,8 @@ from gputune.graph.ir import Graph, Node
 from gputune.graph.operand import Operand
 from gputune.graph.views import View, origins
 
-NEGLIGIBLE = -65504.0  # float16's lowest: beside an ordinary score, such a one has no weight at all
+# To outweigh such a number, scores would have to be so large that their dtype rounds them to multiples of 32 or more.
+NEGLIGIBLE = {"float16": -65504.0, "bfloat16": -65504.0, "float32": -(2.0**29)}
 ABSORBING = -1e30  # adding an ordinary score to it changes nothing in float32
 
 
@@ -39,7 +40,7 @@ def one_mask(
     """
     rest, finite_causal = [], False
     for masking in (_as_boolean(graph, masking) for masking in maskings):
-        allowed, finite = _allowed(graph, masking)
+        allowed, finite = _allowed(graph, masking, NEGLIGIBLE.get(dtype, -math.inf))
         if allowed is not None and allowed.all():
             continue
         if (
@@ -76,15 +77,15 @@ def _as_boolean(graph: Graph, masking: Masking) -> Masking:
     return masking
 
 
-def _allowed(graph: Graph, masking: Masking) -> tuple[Array | None, bool]:
+def _allowed(graph: Graph, masking: Masking, negligible: float) -> tuple[Array | None, bool]:
     """Which scores count, if that is known and is all that the mask does; and whether the others stay finite."""
     numbers = graph.known(masking.value)
     if numbers is None:
         return None, False
     if masking.fill is None:
         hidden = numbers[numbers != 0]
-        return numbers == 0 if (hidden <= NEGLIGIBLE).all() else None, bool(np.isfinite(hidden).any())
-    return (numbers != 0) != masking.true_hides if masking.fill <= NEGLIGIBLE else None, masking.fill != -math.inf
+        return numbers == 0 if (hidden <= negligible).all() else None, bool(np.isfinite(hidden).any())
+    return (numbers != 0) != masking.true_hides if masking.fill <= negligible else None, masking.fill != -math.inf
 
 
 def _unexpanded(graph: Graph, value: str, barred: Collection[Node]) -> Operand:

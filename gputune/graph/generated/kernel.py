@@ -45,7 +45,7 @@ def is_long(tensor: Tensor) -> bool:
 
 
 def _buffer_count(tensor: Tensor) -> int:
-    """A tensor that indexes has its check's word among its sources."""
+    """A tensor with a check has that check's word among its sources."""
     return len({part.storage for part in parts(tensor)} - {None})
 
 

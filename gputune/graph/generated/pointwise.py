@@ -5,9 +5,10 @@ import re
 from typing import Any
 
 from gputune.core.activation import find_activation
-from gputune.graph.generated.code import Tensor
+from gputune.graph.generated.code import Code, Position, Storage, Tensor, stored
 from gputune.graph.generated.operator import Call, cast, mapped, operator, require_kind, reshaped
 from gputune.graph.generated.types import element_of
+from gputune.graph.plan import FAULT_BYTES
 
 _SOFTPLUS = "({0} > 0 ? {0} + log1p{f}(exp{f}(-{0})) : log1p{f}(exp{f}({0})))"
 _UNIT = "smaller(larger({formula}, decltype(+{{0}})(0)), decltype(+{{0}})(1))"
@@ -113,17 +114,31 @@ def _clip(call: Call, x: Tensor, *given: Tensor | None) -> Tensor:
     return x
 
 
+def _divisor(call: Call, x: Tensor) -> Tensor:
+    """An integer is checked, as it has no infinity to show a division by zero."""
+    if element_of(x.dtype).kind != "int" or x.number:
+        return x
+    fault = Storage("zeroed", FAULT_BYTES, f"node {call.name!r} divides an integer by zero")
+
+    def element(code: Code, at: Position) -> str:
+        value = code.value(x, at)
+        code.index(f"checked(int({value} == 0), 1, {code.parameter(fault, 'int')})")
+        return value
+
+    return Tensor(x.shape, x.dtype, element, (x, stored(fault, (), "int32")))
+
+
 @operator("Div")
 def _divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
     require_kind(a, "float", "int")
-    return mapped("divided({0}, {1})" if element_of(a.dtype).kind == "int" else "{0} / {1}", a, b)
+    return mapped("divided({0}, {1})" if element_of(a.dtype).kind == "int" else "{0} / {1}", a, _divisor(call, b))
 
 
 @operator("Mod")
 def _modulo(call: Call, a: Tensor, b: Tensor) -> Tensor:
     require_kind(a, "float", "int")
     rest = "left_over({0}, {1})" if element_of(a.dtype).kind == "int" else "fmod{f}({0}, {1})"
-    return mapped(rest if call.get("fmod") else f"signed_like({rest}, {{1}})", a, b)
+    return mapped(rest if call.get("fmod") else f"signed_like({rest}, {{1}})", a, _divisor(call, b))
 
 
 @operator("Pow")
