@@ -22,7 +22,8 @@ from sizes import N
 print("loading")
 x = np.random.rand(N).astype("f")
 kernel = gt.SourceKernel(
-    "saxpy.cu", "saxpy", {"BLOCK": [32, 64, 128], "task": [1]}, {"y": x, "x": x, "a": np.float32(2), "n": np.int32(N)},
+    "saxpy.cu", "saxpy", {"BLOCK": [32, 64, 128], "task": [1]},
+    {"y": x.copy(), "x": x, "a": np.float32(2), "n": np.int32(N)},
     grid=lambda c: -(-N // c["BLOCK"]), block=lambda c: c["BLOCK"], reference=lambda v: {"y": 3 * v["x"]}, flops=2 * N,
 )
 counted = gt.Task(kernel, 3)
@@ -104,7 +105,7 @@ def test_an_edit_to_what_a_reference_captures_is_noticed(tmp_path):
         return result.new_trials, result.tasks[0].config is not None
 
     assert [tuned_with(factor) for factor in (2, 2, 3)] == [(2, True), (0, True), (2, False)]
-    assert [tuned_with(2, answer) for answer in (Y + 2 * X, Y, Y + 2 * X)] == [(2, True), (0, False), (2, True)]
+    assert [tuned_with(2, answer) for answer in (Y + 2 * X, Y, Y + 2 * X)] == [(2, True), (0, False), (0, True)]
 
 
 def test_configs_that_failed_are_tried_again_when_the_grid_is_mended(tmp_path):

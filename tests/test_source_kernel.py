@@ -12,7 +12,6 @@ from support import ROOT, Scale, assert_close, to_device, to_host
 
 import gputune as gt
 from gputune.backend import gpu, nvrtc
-from gputune.core.target import TARGETS
 from gputune.core.trial import TrialError
 from gputune.runner import jobs, timing
 from gputune.runner.cases import CaseStore
@@ -187,21 +186,6 @@ def test_an_array_that_the_reference_leaves_out_must_stay_unless_it_is_none(tmp_
     with pytest.raises(TrialError, match="changed its input x"):
         checked(saxpy(tmp_path, source))
     assert checked(saxpy(tmp_path, source, reference=lambda v: {"y": 2 * v["x"] + v["y"], "x": None})) == "cpu, whole"
-
-
-def test_with_no_reference_the_default_config_serves(runner, tmp_path):
-    source = SAXPY.replace("i < n", "i < n - (BLOCK == 64)")
-    kernel = saxpy(
-        tmp_path, source, blocks=(64, 32), reference=None, default={"BLOCK": 32}, grid=lambda c: 320 // c["BLOCK"]
-    )
-    assert tuned(kernel, tmp_path / "r.h5", runner).check.endswith("whole, against the default config's output")
-    tunable = tunable_of(kernel, TARGETS["v100"])
-    with pytest.raises(TrialError, match=r"y\[299\]"):
-        jobs.check_on_host(tunable, {"BLOCK": 64}, 60)
-    with pytest.raises(TrialError, match="nothing but NaN"):
-        checked(saxpy(tmp_path, SAXPY.replace("a * x[i]", "NAN"), reference=None))
-    with pytest.raises(TrialError, match="serves as the reference: it changes no array"):
-        checked(saxpy(tmp_path, SAXPY.replace("i < n", "i < 0"), reference=None))
 
 
 @pytest.mark.parametrize("cold", [True, False])

@@ -1,5 +1,6 @@
 """What trying one config comes to."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -23,6 +24,22 @@ class Failure(StrEnum):
     FAULT = "fault"  # an illegal access, or a crash
     TIMEOUT = "timeout"
     EXCEPTION = "exception"  # a FunctionTask's measure raised, or returned no time
+
+
+AS_REFERENCE = "which serves as the reference"  # in the message of a failure that is another config's
+# Where a reason may be the config's or the machine's, the messages that show it to be the config's.
+ITS_OWN = {
+    Failure.COMPILE: r".*(\(\d+\): error|#error|ptxas.* error|is not in the source|is it __global__)",
+    Failure.MEMORY: "its buffers take",
+    Failure.FAULT: r"(?!the worker process died|cuda_?error)|cuda_?error_?(illegal|misaligned|assert)",
+}
+
+
+def is_final(failure: str | None, message: str) -> bool:
+    """Whether the config itself caused the failure. It goes by what records hold, so it serves for old ones too."""
+    if failure in (Failure.BUSY, Failure.TIMEOUT, Failure.EXCEPTION) or AS_REFERENCE in message:
+        return False
+    return failure not in ITS_OWN or re.match(ITS_OWN[Failure(failure)], message, re.IGNORECASE) is not None
 
 
 class TrialError(Exception):

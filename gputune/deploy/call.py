@@ -13,6 +13,8 @@ from gputune.core.shapes import Shape
 from gputune.core.trial import TrialError
 from gputune.deploy.arrays import ArrayLibraries, ArrayLibrary
 
+_with_constants = threading.Lock()  # two programs may have one module
+
 
 @dataclass
 class _Scratch:
@@ -38,8 +40,8 @@ class Program:
         self._thread_scratch = threading.local()  # for per-thread default streams, which all have one handle
         self._captured: dict[int, object] = {}
         self._has_scratch = bool(kernel.with_role("scratch", "packed"))
-        # Two threads on one stream must not interleave launches that share scratch.
-        self._launching = threading.Lock()
+        # Two threads on one stream must not interleave launches that share scratch or constants.
+        self._launching = _with_constants if kernel.uploading else threading.Lock()
 
     def _describe(self, kernel: Kernel) -> None:
         self.kernel = kernel

@@ -1,6 +1,8 @@
 """Calls a user's kernel that takes scalars or constants, fills several outputs, or works in place."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -39,20 +41,46 @@ class FreeKernel:
         libraries = (program.libraries.of(name, given[name]) for name in self._buffers if name in given)
         library = next(libraries, program.libraries.native)
         passed = {name: _value(scalar, given.get(name, scalar.value)) for name, scalar in self._scalars.items()}
-        arrays, used = {}, {}
+        arrays, used, spans = {}, {}, {}
         for name, buffer in self._buffers.items():
             if name not in given:
                 given[name] = library.empty(buffer.shape, buffer.dtype)
             arrays[name] = _as_stored(given[name], buffer.dtype, buffer.shape)
-            used[name] = program.usable(library, buffer, arrays[name])[0]
-            if buffer.role in WRITTEN:
-                library.require_writable(arrays[name])
+            used[name], *spans[name] = program.usable(library, buffer, arrays[name])
+        written = [name for name, buffer in self._buffers.items() if buffer.role in WRITTEN]
+        for name in written:
+            library.require_writable(arrays[name])
+        for first, second in itertools.combinations(written, 2):
+            is_copied = used[first] is not arrays[first] or used[second] is not arrays[second]
+            if _share_memory(arrays[first], arrays[second]) if is_copied else _overlap(spans[first], spans[second]):
+                raise InputError(f"{first} and {second} share memory, and the kernel may write both; pass a copy")
+        # The kernel was checked on arrays that lie apart.
+        for name, buffer in self._buffers.items():
+            if buffer.role == "input" and any(_overlap(spans[name], spans[other]) for other in written):
+                used[name] = library.empty(buffer.shape, buffer.dtype)
+                library.copy(used[name], arrays[name])
             passed[name] = library.argument(used[name])
         program.launch(library, passed, repack=True)
-        written = [name for name, buffer in self._buffers.items() if buffer.role in WRITTEN]
         for name in (name for name in written if used[name] is not arrays[name]):
             library.copy(arrays[name], used[name])
         return tuple(given[name] for name in written) if written[1:] else given[written[0]]
+
+
+def _overlap(first: Sequence[int], second: Sequence[int]) -> bool:
+    return first[0] < second[1] and second[0] < first[1]
+
+
+def _share_memory(*arrays: Any) -> bool:
+    """For any strides. NumPy works it out from views of their addresses, which it never reads."""
+    views = []
+    for array in arrays:
+        if hasattr(array, "data_ptr"):
+            address, strides = array.data_ptr(), tuple(step * array.dtype.itemsize for step in array.stride())
+        else:
+            address, strides = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr, array.strides
+        layout = {"shape": tuple(array.shape), "strides": strides, "typestr": f"V{array.dtype.itemsize}"}
+        views.append(np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (address, True), "version": 3})))
+    return np.shares_memory(*views)
 
 
 def _as_stored(array: Any, dtype: str, shape: tuple[int, ...]) -> Any:

@@ -8,16 +8,17 @@ from gputune.backend.host.device import HostDevice
 from gputune.core.digest import digest_of
 from gputune.core.errors import Error
 from gputune.core.kernel import Launcher
+from gputune.core.space import Config, config_key
 from gputune.core.trial import MEASURED, Failure, TrialError
 from gputune.core.versions import hashed_part
 from gputune.deploy.checks.generated import generated_probes
 from gputune.deploy.checks.on_gpu import run_probe
+from gputune.deploy.checks.own import check_own, peers_of
 from gputune.deploy.checks.probe import operator_probes
 from gputune.deploy.checks.verdicts import PASSED, REPORT, Verdicts, code_digest
+from gputune.deploy.constants import for_each_stream
 from gputune.deploy.lookup import Catalog, Match, Stored
 from gputune.graph.plan import Signature
-from gputune.runner.check import check_kernel
-from gputune.runner.user_checks import cases_on
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.tunable import Tunable
 from gputune.templates.user import UserKernel
@@ -72,14 +73,14 @@ class Gate:
             return fault
         if self._verdicts is None or match.evidence == MEASURED:  # which only a match from this model of GPU is
             return PASSED
-        return self._verdicts.known(_key(tunable, match))
+        return self._verdicts.known(self._key(tunable, match))
 
     def _checked(
         self, name: str, tunable: Tunable | None, match: Match, launcher: Launcher, signature: Signature | None
     ) -> str:
         assert self._verdicts
         if check := self._check(tunable, match, launcher, signature):
-            return self._verdicts.reach(_key(tunable, match), name, check)
+            return self._verdicts.reach(self._key(tunable, match), name, check)
         cause = "its export holds no right outputs; export the model again"
         if tunable:
             cause = "its files hold no reference; tune it there, or pass the kernel itself and allow compiling"
@@ -97,7 +98,7 @@ class Gate:
         if isinstance(tunable, UserKernel):
             if isinstance(tunable.template, Stored) or not self._may_compile:
                 return None
-            return lambda: [check_kernel(gpu, kernel, launcher, case, (0, 0)) for case in cases_on(gpu, tunable)]
+            return lambda: check_own(gpu, tunable, match, launcher, self._peers(tunable))
         probes = match._entry.probes if match._entry else ()
         if isinstance(tunable, BuiltInKernel):
             probes = operator_probes(tunable, match.config)  # those of an export, with more of the outputs
@@ -118,13 +119,18 @@ class Gate:
             return HostDevice().load(kernel)
         # A new thread starts on GPU 0, and a module belongs to the GPU that was current when it loaded.
         with trial_failures(), gpu.cupy.cuda.Device(gpu.info.index):
-            return gpu.load_image(kernel, match._cubin) if match._cubin else gpu.load(kernel)
+            launcher = gpu.load_image(kernel, match._cubin) if match._cubin else gpu.load(kernel)
+            return for_each_stream(gpu, kernel, match._cubin, launcher) if kernel.uploading else launcher
 
+    def _peers(self, tunable: UserKernel) -> list[Config]:
+        if tunable.has_reference or isinstance(tunable.template, Stored) or not self._may_compile:
+            return []
+        return peers_of(tunable, self._catalog.find(tunable))
 
-def _key(tunable: Tunable | None, match: Match) -> str:
-    """Mending a user's reference overturns a verdict too."""
-    digest = code_digest(match._kernel, match._cubin)
-    if not isinstance(tunable, UserKernel):
-        return digest
-    version = tunable.template.version if isinstance(tunable.template, Stored) else tunable.fingerprint
-    return digest_of((digest, hashed_part(version)), 32)
+    def _key(self, tunable: Tunable | None, match: Match) -> str:
+        """Mending a user's reference overturns a verdict too, and so do other configs to compare with."""
+        digest = code_digest(match._kernel, match._cubin)
+        if not isinstance(tunable, UserKernel):
+            return digest
+        version = tunable.template.version if isinstance(tunable.template, Stored) else tunable.fingerprint
+        return digest_of((digest, hashed_part(version), *map(config_key, self._peers(tunable))), 32)

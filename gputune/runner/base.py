@@ -11,10 +11,12 @@ from gputune.core.kernel import GIVEN
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.trial import MEASURED, Failure, Outcome, TrialError
-from gputune.runner.jobs import Candidate, Policy
+from gputune.runner.jobs import Candidate, Policy, outputs_on_gpu, outputs_on_host
 from gputune.runner.pool import Pool
+from gputune.runner.user_checks import Outputs
 from gputune.templates.source_kernel import SourceTunable
 from gputune.templates.tunable import Tunable
+from gputune.templates.user import UserKernel
 
 Outcomes = list[Outcome]  # one for each config
 
@@ -79,6 +81,12 @@ class Runner(ABC):
             except TrialError as error:
                 if error.failure == Failure.ARGUMENTS:
                     raise InputError(error.message) from error
+
+    def outputs(self, tunable: UserKernel, config: Config) -> Future[Outputs | None]:
+        """What a config computes, or None if this runner cannot run it. The result raises TrialError if it fails."""
+        build = self.start_build(tunable, config)
+        pool, job = (self.devices, outputs_on_gpu) if self.devices else (self.builders, outputs_on_host)
+        return self._followers.submit(lambda: pool.submit(job, tunable, build().config, self.policy.timeout).result())
 
     def start_build(self, tunable: Tunable, config: Config) -> Callable[[], Candidate]:
         """Queue a compile now. Calling the result waits for it, and raises TrialError if it failed."""

@@ -50,7 +50,7 @@ class CaseStore:
 
     def cases(self, tunable: Tunable) -> list[Case]:
         """On the device, unless they would take more than their share of it."""
-        key = (tunable.name, tunable.fingerprint)
+        key = tunable.cases_key
         if cases := self._on_device.get(key):
             return cases
         cases = self.host_cases(tunable)
@@ -60,7 +60,7 @@ class CaseStore:
         return self._on_device.add(key, [case.moved(self._device.put) for case in cases])
 
     def host_cases(self, tunable: Tunable) -> list[Case]:
-        key = (tunable.name, tunable.fingerprint)
+        key = tunable.cases_key
         if cases := self._on_host.get(key):
             return cases
         cases = self._make(tunable)

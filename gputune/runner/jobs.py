@@ -19,7 +19,7 @@ from gputune.runner import nvml, timing
 from gputune.runner.cases import DEVICE_SHARE, CaseStore
 from gputune.runner.check import SLOWEST_HOST_FLOPS, check_kernel, check_within, compare
 from gputune.runner.timing import Stopwatch, Timing
-from gputune.runner.user_checks import cases_on, described, why_not_on_host
+from gputune.runner.user_checks import Outputs, answered_by, cases_on, described, why_not_on_host
 from gputune.runner.worker import SETUP_SECONDS, allow, call_in_worker
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops.broadcast_add import BroadcastAdd
@@ -74,15 +74,30 @@ def check_on_host(tunable: Tunable, config: Config, timeout: float) -> str:
     kernel = subject.render(config)
     # Warps, lanes and blocks run in one order for one case, and in reverse for the next.
     devices = [HostDevice(backwards, tunable.target.capability) for backwards in (False, True)]
-    if isinstance(tunable, UserKernel) and (reason := why_not_on_host(tunable, kernel, devices[0])):
-        return f"{UNCHECKED}: {reason}"
+    if isinstance(tunable, UserKernel):
+        for needed in [config] if tunable.has_reference else [config, tunable.witness]:
+            if reason := why_not_on_host(tunable, needed, devices[0]):
+                return f"{UNCHECKED}: {reason}"
     cases = cases_on(devices[0], subject)
     for device, case in zip(itertools.cycle(devices), cases * 2 if len(cases) == 1 else cases):
         allow(SETUP_SECONDS)
         launcher = device.load(kernel)
         limit = timeout + (subject.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS
         check_within(limit, device, kernel, launcher, case, subject.tolerance(config, case))
-    return described(f"cpu, {extent}", tunable)
+    return described(f"cpu, {extent}", tunable, config)
+
+
+def outputs_on_host(tunable: UserKernel, config: Config, timeout: float) -> Outputs | None:
+    """None if the CPU cannot run it."""
+    device = HostDevice(capability=tunable.target.capability)
+    if why_not_on_host(tunable, config, device):
+        return None
+    return [case.expected for case in answered_by(config, device, tunable, tunable.cases(), timeout)]
+
+
+def outputs_on_gpu(tunable: UserKernel, config: Config, timeout: float) -> Outputs | None:
+    with trial_failures():
+        return [case.expected for case in answered_by(config, claimed().gpu, tunable, tunable.cases(), timeout)]
 
 
 def _list_gpus() -> list[GpuInfo]:
@@ -127,7 +142,7 @@ class Contender:
     def __init__(self, tunable: Tunable, candidate: Candidate, cases: Sequence[Case], policy: Policy) -> None:
         gpu, kernel = claimed().gpu, candidate.kernel
         self.kernel = kernel
-        self._check = described("gpu, whole", tunable)
+        self._check = described("gpu, whole", tunable, candidate.config)
         allow(SETUP_SECONDS)
         launcher = gpu.load(kernel, candidate.binary.file(kernel))
         limit = policy.timeout + kernel.nbytes / SLOWEST_CHECK_BYTES + tunable.flops / SLOWEST_GPU_FLOPS

@@ -12,6 +12,7 @@ from gputune.runner.base import Origin, Outcomes, Runner
 from gputune.runner.jobs import Candidate, Policy, check_on_host
 from gputune.runner.pool import Pool
 from gputune.templates.tunable import Tunable
+from gputune.templates.user import UserKernel
 
 
 class OfflineRunner(Runner):
@@ -52,15 +53,17 @@ class OfflineRunner(Runner):
                 outcomes[index] = Outcome.of(error)
             else:
                 built.append((self.estimate(tunable, candidate.config, candidate.binary.usage), index, candidate))
+        # With no reference, a config that disagrees casts doubt on the others, however slow it is.
+        checks_all = isinstance(tunable, UserKernel) and bool(tunable.witnesses)
         for seconds, index, candidate in sorted(built, key=lambda entry: entry[:2]):
             outcomes[index] = Outcome(seconds)
-            if seconds < best:
+            if seconds < best or checks_all:
                 try:
                     job = self.builders.submit(
                         check_on_host, tunable, candidate.config, self.policy.timeout, priority=1
                     )
                     outcomes[index] = replace(outcomes[index], check=job.result(), kernel=candidate.kernel)
-                    best = seconds
+                    best = min(best, seconds)
                 except TrialError as error:
                     outcomes[index] = Outcome.of(error)
         return [outcomes[index] for index in range(len(builds))]

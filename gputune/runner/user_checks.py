@@ -1,59 +1,90 @@
 """What is particular to checking a user's kernel: it may have no reference, and the CPU may be unable to run it."""
 
+import contextlib
 import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from gputune.backend.device import Device
 from gputune.backend.host.device import MAX_BUFFERS, HostDevice
 from gputune.core.kernel import WRITTEN, Kernel
-from gputune.core.trial import Failure, TrialError
+from gputune.core.space import Config, config_from_key, config_key
+from gputune.core.trial import AS_REFERENCE, Failure, TrialError
 from gputune.runner.check import SLOWEST_HOST_FLOPS, check_within
-from gputune.templates.expected import is_all_nan
+from gputune.templates.expected import Expected, is_all_nan
 from gputune.templates.tunable import Case, Tunable
 from gputune.templates.user import UserKernel
 from gputune.templates.user_source import only_code
 
 MOST_HOST_FLOPS = 1e10  # of a user's kernel, which cannot be shrunk
-DEFAULT_CONFIG_SECONDS = 30
+WITNESS_SECONDS = 30
+AGAINST = ", against the output of "
+
+Outputs = list[Mapping[str, Expected]]  # for each case
 
 
 def cases_on(device: Device, tunable: Tunable) -> list[Case]:
-    """A user's kernel that has no reference is held to what its default config computes."""
-    cases = tunable.cases()
+    """A user's kernel that has no reference is held to what its first witness computes."""
     if not isinstance(tunable, UserKernel) or tunable.has_reference:
-        return cases
-    kernel, completed = tunable.render(tunable.default()), []
+        return tunable.cases()
+    cases, witness = tunable.cases(), tunable.witness
     try:
-        launcher = device.load(kernel)
-        for case in cases:
-            limit = DEFAULT_CONFIG_SECONDS + (tunable.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS
-            arrays = check_within(limit, device, kernel, launcher, case, (0, 0)).arrays
-            answers = {b.name: np.array(device.download(arrays[b.name])) for b in kernel.with_role(*WRITTEN)}
-            changed = [a for n, a in answers.items() if n not in case.inputs or a.tobytes() != case.inputs[n].tobytes()]
-            if not changed:
-                raise TrialError(Failure.UNWRITTEN, "it changes no array")
-            if is_all_nan(changed):
-                raise TrialError(Failure.WRONG, "it gives nothing but NaN")
-            completed.append(tunable.expecting(case, answers))
+        return answered_by(witness, device, tunable, cases)
     except TrialError as error:
-        raise TrialError(
-            error.failure, f"the default config, which serves as the reference: {error.message}"
-        ) from error
+        raise TrialError(error.failure, f"{config_key(witness)}, {AS_REFERENCE}: {error.message}") from error
+
+
+def answered_by(
+    config: Config, device: Device, tunable: UserKernel, cases: Sequence[Case], timeout: float = WITNESS_SECONDS
+) -> list[Case]:
+    """The cases, with that config's outputs as the right ones."""
+    kernel, completed = tunable.render(config), []
+    launcher = device.load(kernel)
+    for case in cases:
+        limit = timeout + (tunable.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS
+        arrays = check_within(limit, device, kernel, launcher, case, (0, 0)).arrays
+        answers = {b.name: np.array(device.download(arrays[b.name])) for b in kernel.with_role(*WRITTEN)}
+        if _layout(kernel) != _layout(tunable.render(tunable.default())):
+            raise TrialError(Failure.LAUNCH, "its outputs' names, types or shapes differ from the default config's")
+        changed = [a for n, a in answers.items() if n not in case.inputs or a.tobytes() != case.inputs[n].tobytes()]
+        if not changed:
+            raise TrialError(Failure.UNWRITTEN, "it changes no array")
+        if is_all_nan(changed):
+            raise TrialError(Failure.WRONG, "it gives nothing but NaN")
+        completed.append(tunable.expecting(case, answers))
     return completed
 
 
-def described(check: str, tunable: Tunable) -> str:
-    by_default = isinstance(tunable, UserKernel) and not tunable.has_reference
-    return check + ", against the default config's output" * by_default
+def _layout(kernel: Kernel) -> set[tuple[str, str, tuple[int, ...]]]:
+    return {(buffer.name, buffer.dtype, buffer.shape) for buffer in kernel.with_role(*WRITTEN)}
 
 
-def why_not_on_host(tunable: UserKernel, kernel: Kernel, device: HostDevice) -> str | None:
+def are_alike(ours: Outputs, theirs: Outputs) -> bool:
+    return all(case[name].is_met_by(own[name]) for own, case in zip(ours, theirs, strict=True) for name in case)
+
+
+def described(check: str, tunable: Tunable, config: Config) -> str:
+    """With no reference, it names another config that gives the same output."""
+    if not isinstance(tunable, UserKernel) or tunable.has_reference:
+        return check
+    if others := [each for each in tunable.witnesses if each != config]:
+        return f"{check}{AGAINST}{config_key(others[0])}"
+    return f"{check}, with no other config to compare"
+
+
+def witness_in(check: str) -> Config | None:
+    with contextlib.suppress(ValueError, TypeError, AttributeError):  # it comes from a file
+        return config_from_key(check.partition(AGAINST)[2])
+    return None
+
+
+def why_not_on_host(tunable: UserKernel, config: Config, device: HostDevice) -> str | None:
+    kernel = tunable.render(config)
     if tunable.flops > MOST_HOST_FLOPS or max(len(launch.args) for launch in kernel.launches) > MAX_BUFFERS:
         return f"it is past the CPU's limits of 10^10 FLOPs and {MAX_BUFFERS} arguments"
     try:
-        for each in (kernel, *([] if tunable.has_reference else [tunable.render(tunable.default())])):
-            device.load(each)
+        device.load(kernel)
     except TrialError as error:  # NVRTC has taken it, so it uses what only a GPU has
         if re.search(r"\b(asm|__asm__|__asm)\b", only_code(kernel.source)):
             return "the CPU cannot run inline PTX"

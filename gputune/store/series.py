@@ -1,7 +1,7 @@
 """Series: the records whose times can be compared, and which config stands as the best of each."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,9 @@ from gputune.store.record import (
     ACCEPT,
     DROP,
     NAMES,
+    PLACE,
     REMOVED,
+    RENDERED,
     RESTORED,
     RETIME,
     SERIES_COLUMNS,
@@ -130,6 +132,14 @@ class Series:
         _, first = np.unique(self.table.columns[column][self.rows], return_index=True)
         return [self.table.text(column, row) for row in self.rows[np.sort(first)]]
 
+    def of_kind(self, kind: str) -> Rows:
+        rows: Rows = self.rows[self.table.equals("kind", kind, rows=self.rows)]
+        return rows
+
+    @property
+    def places(self) -> set[str]:
+        return {self.table.text("message", row) for row in self.of_kind(PLACE)}
+
     @property
     def leader_rows(self) -> Rows:
         """For each config that has a kernel, a row that holds it."""
@@ -181,7 +191,8 @@ class Series:
     def dropped(self) -> str | None:
         if self.winner:
             return None
-        events = self.rows[~self.table.equals("kind", ACCEPT, NAMES, REMOVED, RESTORED, rows=self.rows)][-1:]
+        notes = ACCEPT, NAMES, PLACE, REMOVED, RENDERED, RESTORED
+        events = self.rows[~self.table.equals("kind", *notes, rows=self.rows)][-1:]
         return next((self.table.text("message", row) for row in events if self.table.text("kind", row) == DROP), None)
 
     def _parsed(self, column: str) -> Any:
@@ -222,16 +233,26 @@ def not_outdated(series: Sequence[Series], by: tuple[str, ...] = ("workload", "t
     own = sorted((one for one in series if one.workload["op"] == CUSTOM), key=lambda one: one.rows[-1])
     versions = {one.values(by): hashed_part(one.latest.template) for one in own}
     outdated = {one.key for one in own if versions[one.values(by)] != hashed_part(one.latest.template)}
-    # Two files may share a name and an entry. Those of one run are all current.
-    files = [
-        (one, (parts[0], *one.values(by[1:])), parts[1])
-        for one in own
-        if (parts := file_and_source(one.latest.template))
-    ]
-    last_runs = {file: one.latest.run for one, file, _ in files}
-    current = {(file, source) for one, file, source in files if one.latest.run == last_runs[file]}
-    outdated |= {one.key for one, file, source in files if (file, source) not in current}
+    files: dict[tuple[str, ...], dict[str, list[Series]]] = {}
+    for one in own:
+        if parts := file_and_source(one.latest.template):
+            files.setdefault((parts[0], *one.values(by[1:])), {}).setdefault(parts[1], []).append(one)
+    outdated |= {one.key for sources in files.values() for one in _edited_since(list(sources.values()))}
     return [one for one in series if one.key not in outdated]
+
+
+def _edited_since(sources: Sequence[Sequence[Series]]) -> Iterator[Series]:
+    """Of files with one name and entry, each source's series in order of time.
+
+    Two sources are different files if one run had both, or if they are known to lie in different folders.
+    """
+    places = [set().union(*(one.places for one in source)) for source in sources]
+    for source, ours in zip(sources, places, strict=True):
+        later = (
+            other[-1] for other, theirs in zip(sources, places, strict=True) if ours & theirs or not (ours and theirs)
+        )
+        if any(one.rows[-1] > source[-1].rows[-1] and one.latest.run != source[-1].latest.run for one in later):
+            yield from source
 
 
 def best_series(series: Iterable[Series], by: tuple[str, ...] = ("workload", "device")) -> list[Series]:

@@ -27,6 +27,12 @@ class Expected(NamedTuple):
             return cls(wide, _filled_in(allowed, dtype, wide))
         return cls(as_buffer(values.astype(dtype)), allowed, dtype)
 
+    def is_met_by(self, other: "Expected") -> bool:
+        if self.dtype is None:
+            return bool(np.isclose(other.values, self.values, *self.tolerance, equal_nan=True).all())
+        got, wanted = (each.values.reshape(-1).view(self.dtype) for each in (other, self))
+        return not wrong_elements(got, wanted, self.tolerance).any()
+
 
 def as_buffer(array: Array) -> Any:
     """A dtype that no buffer has, such as a struct, becomes a last axis of bytes."""

@@ -1,11 +1,12 @@
 """SourceKernel: a CUDA file as its author wrote it, with NumPy arguments."""
 
+import itertools
 import math
 import numbers
 import random
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,8 @@ class SourceKernel(Template):
             identifier("a knob, which becomes a macro,", knob)
         options, folders = split_flags(flags)
         self._flags = (*FLAGS, *options)
-        self._file, text = _read(file, [*folders_of(include or ()), *folders_of(folders)], caller)
+        path, text = _read(file, [*folders_of(include or ()), *folders_of(folders)], caller)
+        self._file, self._place = path.name, _place(path)
         spelt = (value for values in self.space.knobs.values() for value in values if isinstance(value, str | tuple))
         self._source = without_host_code(text, [entry, *options, *map(str, spelt)])
         self._parameters = _template_parameters(self._source)
@@ -84,6 +86,7 @@ class SourceKernel(Template):
         self._reference_text = reference and text_of(reference)
         self._geometry_text = tuple(map(text_of, self._geometry))
         written = self._arrays if self._answers is None else self._answers
+        _require_apart({name: arguments[name] for name in self._args if name in self._arrays}, written)
         roles = dict.fromkeys(written, INOUT) | dict.fromkeys(constants or (), CONSTANT)
         stored = {name: as_buffer(array) for name, array in self._arrays.items()}
         self._buffers = tuple(
@@ -155,7 +158,7 @@ class SourceTunable(UserKernel):
 
     def _expected(self, buffer: Buffer, values: Any) -> Expected:
         array = self.template._arrays[buffer.name]
-        if values.shape != array.shape:  # a struct's bytes, from the default config
+        if values.shape != array.shape:  # a struct's bytes, from a witness
             values = values.reshape(-1).view(array.dtype).reshape(array.shape)
         return Expected.of(values, array.dtype, (self.template.rtol, self.template.atol))
 
@@ -165,8 +168,8 @@ def _template_parameters(source: str) -> set[str]:
     return {name for each in lists for name in re.findall(r"(?:^|,)[\w\s:]*\w\s+(\w+)\s*(?=[,=]|$)", each)}
 
 
-def _read(file: PathLike, include: Iterable[Path], caller: Path) -> tuple[str, str]:
-    """The file's name, and its text with its headers."""
+def _read(file: PathLike, include: Iterable[Path], caller: Path) -> tuple[Path, str]:
+    """The file, and its text with its headers."""
     if isinstance(file, str) and "__global__" in file:
         raise InputError("SourceKernel takes the path of a CUDA file, not its text")
     path = _located(typed_path("the CUDA file", file), caller)
@@ -174,7 +177,14 @@ def _read(file: PathLike, include: Iterable[Path], caller: Path) -> tuple[str, s
     if absent := [folder for folder in folders if not folder.is_dir()]:
         raise InputError(f"the include folder {absent[0]} does not exist")
     own = [folder for folder in folders if not (folder / "cuda_runtime.h").exists()]  # NVRTC has a toolkit's headers
-    return path.name, line_mark(1, path.name) + Inliner(own).text(read_source(path), path.name, path.parent)
+    return path, line_mark(1, path.name) + Inliner(own).text(read_source(path), path.name, path.parent)
+
+
+def _place(path: Path) -> str:
+    """A hash of its folder, which is the same in every checkout of a repository."""
+    folder = path.absolute().parent.resolve()
+    root = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder.anchor)
+    return digest_of(str(folder.relative_to(root)))
 
 
 def _located(path: Path, caller: Path) -> Path:
@@ -214,6 +224,16 @@ def _split(arguments: Mapping[str, Any], constants: Mapping[str, Array]) -> tupl
     if not arrays.keys() - constants.keys():
         raise InputError("a kernel needs an array among its arguments, for its result")
     return arrays, scalars
+
+
+def _require_apart(arrays: Mapping[str, Array], written: Collection[str]) -> None:
+    """The check gives each array its own memory, so it could not show what a write to one does to another."""
+    for first, second in itertools.combinations(arrays, 2):
+        if (first in written or second in written) and np.shares_memory(arrays[first], arrays[second]):
+            raise InputError(
+                f"arguments {first} and {second} share memory, and the kernel may write one of them; "
+                "pass a copy, or give the kernel a single parameter for both"
+            )
 
 
 def _whole(size: Any) -> Any:

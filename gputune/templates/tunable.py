@@ -89,6 +89,11 @@ class Tunable(ABC):
     def work_done(self) -> tuple[float, float]:
         """The FLOPs and the bytes of the call that is timed."""
 
+    @property
+    def cases_key(self) -> tuple[str, str]:
+        """The same for two that have the same cases."""
+        return self.name, self.fingerprint
+
     def without_data(self) -> "Tunable":
         """One that is quick to send to a worker that has its cases already. Its own `cases` may raise DataNeeded."""
         return self

@@ -5,6 +5,7 @@ import inspect
 import math
 import numbers
 import os
+import secrets
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -57,7 +58,7 @@ class Template(ABC):
     def reference(self, inputs: Mapping[str, Array]) -> Array | Mapping[str, Array]:
         """The right output, or a dict of several, for inputs and values by name. Floats arrive as float64.
 
-        Unless this is overridden, the default config's outputs serve.
+        Unless this is overridden, the outputs that most configs give are taken as right.
         """
         raise NotImplementedError
 
@@ -81,6 +82,8 @@ class UserKernel(Tunable):
         self.name = template.name
         self.identity = {"op": CUSTOM, "name": self.name}
         self.flops = template.flops
+        self.witnesses: list[Config] = []  # with no reference, the configs that gave the majority's output
+        self._token = secrets.token_hex(8)
 
     @staticmethod
     def require_valid(template: Template, *more: str) -> None:
@@ -106,11 +109,26 @@ class UserKernel(Tunable):
             raise InputError(f"the reference gives {given} for {name}, whose shape is {list(shape)}")
         return array.reshape(shape)
 
+    @property
+    def witness(self) -> Config:
+        """The config whose output stands in for a reference."""
+        return self.witnesses[0] if self.witnesses else self.default()
+
+    @property
+    def cases_key(self) -> tuple[str, str]:
+        """A cluster's workers outlive a run, and the next may have other arrays or witnesses."""
+        return self.name, self._token
+
+    @property
+    def _settled(self) -> dict[str, Any]:
+        """What a worker cannot work out for itself. It may lack the source file."""
+        return {name: getattr(self, name) for name in ("fingerprint", "witnesses", "_token")}
+
     def without_data(self) -> Tunable:
         return _Withheld(self) if len(self._pickled) > LIGHT_BYTES else self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (type(self), self._pickled, self.target, self.fingerprint)
+        return _unpickled, (type(self), self._pickled, self.target), self._settled
 
     @cached_property
     def _pickled(self) -> bytes:
@@ -255,8 +273,8 @@ class _Withheld(UserKernel):
     """All that a GPU worker needs once it has the cases. Arrays would take longer to send than a trial to run."""
 
     def __init__(self, whole: UserKernel) -> None:
-        self.name, self.fingerprint, self.flops = whole.name, whole.fingerprint, whole.flops
-        self.has_reference = whole.has_reference
+        self.name, self.flops, self.has_reference = whole.name, whole.flops, whole.has_reference
+        vars(self).update(whole._settled)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (_Withheld,), vars(self)
@@ -265,7 +283,5 @@ class _Withheld(UserKernel):
         raise DataNeeded(self.name)
 
 
-def _unpickled(kind: type[UserKernel], data: bytes, target: Target, fingerprint: str) -> UserKernel:
-    kernel = kind(cloudpickle.loads(data), target)
-    kernel.fingerprint = fingerprint  # a worker may lack the source file
-    return kernel
+def _unpickled(kind: type[UserKernel], data: bytes, target: Target) -> UserKernel:
+    return kind(cloudpickle.loads(data), target)

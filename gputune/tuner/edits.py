@@ -1,41 +1,78 @@
 """Keeps the records of a user's task true to what that task is now."""
 
+import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from gputune.core.space import config_from_key
+from gputune.core.digest import digest_of
+from gputune.core.errors import InputError
+from gputune.core.space import Config, config_from_key
 from gputune.core.trial import Outcome
-from gputune.core.versions import file_and_source
+from gputune.core.versions import file_and_source, hashed_part
 from gputune.store.log import RunLog
-from gputune.store.record import REMOVED, RESTORED, Record
+from gputune.store.record import PLACE, REMOVED, RENDERED, RESTORED, Record
 from gputune.store.series import Series
+from gputune.store.table import Rows
 from gputune.templates.source_kernel import SourceTunable
 from gputune.templates.user import UserKernel
 from gputune.tuner.state import TaskState
 
 
 def follow_edits(state: TaskState, recorded: Mapping[tuple[str, ...], Series]) -> None:
-    """A fingerprint cannot see every edit, such as one to a grid. It gets a number for each that the leaders show."""
+    """A fingerprint cannot see every edit, such as one to a single config. It gets a number for each that trials show.
+
+    So it does when a config that passed is outvoted, as the others were held to the same output.
+    """
     if not isinstance(tunable := state.tunable, UserKernel):
         return
-    first = tunable.fingerprint
-    for number in itertools.count(2):
-        if (series := recorded.get(state.key)) is None or not _is_outdated(series, tunable):
+    first = hashed_part(tunable.fingerprint)
+    for number in itertools.count(int(tunable.fingerprint.partition("+")[2] or 1) + 1):
+        if (series := recorded.get(state.key)) is None or not _is_outdated(series, tunable, state.outvoted):
             return
         tunable.fingerprint = f"{first}+{number}"
         state.base = replace(state.base, template=tunable.fingerprint)
 
 
-def _is_outdated(series: Series, tunable: UserKernel) -> bool:
-    seconds = series.table.columns["seconds"][series.standing]
-    if isinstance(tunable, SourceTunable) and len(seconds) and np.isnan(seconds).all():
-        return True  # nothing worked, and what has been mended since may be its data
-    leaders = ((config_from_key(series.table.text("config", row)), row) for row in series.leader_rows)
-    return any(config in tunable.space() and not tunable.renders(config, series.kernel(row)) for config, row in leaders)
+def _is_outdated(series: Series, tunable: UserKernel, outvoted: Collection[str]) -> bool:
+    def within(rows: Rows) -> Iterator[tuple[Config, int]]:
+        configs = ((config_from_key(series.table.text("config", row)), row) for row in rows)
+        return ((config, row) for config, row in configs if config in tunable.space())
+
+    table = series.table
+    passed = series.standing[table.equals("failure", "", rows=series.standing)]
+    return (
+        any(table.text("config", row) in outvoted for row in passed)
+        or any(not tunable.renders(config, series.kernel(row)) for config, row in within(series.leader_rows))
+        or any(
+            _rendering(tunable, config) not in (None, table.text("message", row))
+            for config, row in within(series.of_kind(RENDERED))
+        )
+    )
+
+
+def note_rendering(state: TaskState, config: Config, run_log: RunLog) -> None:
+    """Only leaders keep their source."""
+    if isinstance(state.tunable, UserKernel) and (digest := _rendering(state.tunable, config)):
+        run_log.add(state.base, RENDERED, config, Outcome(message=digest))
+
+
+def _rendering(tunable: UserKernel, config: Config) -> str | None:
+    with contextlib.suppress(InputError):
+        kernel = tunable.render(config)
+        return digest_of((kernel, kernel.values))
+    return None
+
+
+def note_place(state: TaskState, series: Series | None, run_log: RunLog) -> None:
+    """It tells an edit to a file from another file of the same name."""
+    if isinstance(state.tunable, SourceTunable) and file_and_source(state.base.template):
+        place = state.tunable.template._place
+        if series is None or place not in series.places:
+            run_log.add(state.base, PLACE, None, Outcome(message=place))
 
 
 def with_several_versions(states: Sequence[TaskState], recorded: Sequence[Series]) -> set[TaskState]:

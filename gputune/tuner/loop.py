@@ -17,8 +17,10 @@ from gputune.scheduler.progress import GIVE_UP_TRIALS
 from gputune.store.log import RunLog
 from gputune.store.record import DROP, TRIAL
 from gputune.tuner import functions
+from gputune.tuner.edits import note_rendering
 from gputune.tuner.result import Event
 from gputune.tuner.retiming import Retimer, save_and_wait
+from gputune.tuner.retries import retry
 from gputune.tuner.state import TaskState
 
 GIVE_UP_BLOCKED = 16  # trials in a row that found too little free memory
@@ -63,6 +65,7 @@ class TuningLoop:
         self.limits = limits
         self.callback = callback
         self.trials = self.earlier_trials = sum(len(state.outcomes) for state in states)
+        self.recovered: list[TaskState] = []  # those in which a config that had failed now works
         self._started = self.trials
         self._open = deque(states)  # those at its head that have closed are taken off
         self._unstarted: deque[TaskState] = deque()
@@ -81,19 +84,23 @@ class TuningLoop:
         for state in self.states:
             if time.monotonic() >= self._deadline:
                 return "time_limit"
-            if self.runner and state.tunable and (obstacle := self.runner.obstacle(state.tunable)):
+            if self.runner and state.tunable and (obstacle := state.obstacle or self.runner.obstacle(state.tunable)):
                 self._review(state, obstacle)
+        states = [state for state in self.states if not state.dropped]
         retimer = Retimer(self.runner, self.run_log, self._deadline)
-        retimer.retime({state: [state.passed_over] for state in self.states if state.passed_over})
-        noisy = {state: len(state.outcomes) for state in self.states if retimer.applies_to(state)}
-        rechecked = [state for state in self.states if state.outdated and state.contenders]
+        retimer.retime({state: [state.passed_over] for state in states if state.passed_over})
+        noisy = {state: len(state.outcomes) for state in states if retimer.applies_to(state)}
+        rechecked = [state for state in states if state.outdated and state.contenders]
         retimer.confirm_winners(list(dict.fromkeys([*noisy, *rechecked])), warn=True)
+        self.recovered = retry(states, self.runner, self.run_log, self._deadline)
         for state in self.states:
             self._review(state)
         self._unstarted.extend(state for state in self._open_states() if not state.outcomes)
         self._deadline -= min(RETIME_SHARE * max(0, self._deadline - time.monotonic()), RETIME_SECONDS * len(noisy))
         reason = self._search()
-        retimer.confirm_winners([state for state, before in noisy.items() if len(state.outcomes) > before])
+        retimer.confirm_winners(
+            [state for state, before in noisy.items() if len(state.outcomes) > before or state in self.recovered]
+        )
         return reason
 
     def _search(self) -> str:
@@ -151,7 +158,7 @@ class TuningLoop:
             state, reason = open_states[choice[0]], choice[1]
         progress = state.progress
         if progress.best is None:
-            size = min(size, GIVE_UP_TRIALS - progress.started)
+            size = min(size, max(1, GIVE_UP_TRIALS - progress.started))
         round = Round(state, state.propose(int(size)))
         self._started += len(round.configs)
         if not round.configs:
@@ -188,6 +195,7 @@ class TuningLoop:
 
     def _record(self, state: TaskState, config: Config, outcome: Outcome) -> None:
         self.trials += 1
+        note_rendering(state, config, self.run_log)
         self.run_log.add(state.base, TRIAL, config, state.note(config, outcome))
         failure = f"{outcome.failure}: {outcome.message}" if outcome.failure else ""
         self.emit("trial", task=state.name, seconds=outcome.seconds, reason=failure)

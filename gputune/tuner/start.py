@@ -1,9 +1,10 @@
 """Prepares each task of a run, and gives it what the records hold."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from gputune.core.space import config_key
 from gputune.core.trial import DEFAULT, MEASURED, Outcome
 from gputune.runner.base import Runner
 from gputune.runner.offline import OfflineRunner
@@ -15,12 +16,14 @@ from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.user import UserKernel
 from gputune.tuner.carry import carried_over
 from gputune.tuner.corrections import correct_estimates
-from gputune.tuner.edits import follow_edits, with_several_versions, within_space
+from gputune.tuner.edits import follow_edits, note_place, with_several_versions, within_space
 from gputune.tuner.experience import share_experience
 from gputune.tuner.networks import network_labels
 from gputune.tuner.result import TaskResult, summarise
+from gputune.tuner.retries import plan_retries, resting
 from gputune.tuner.state import TaskState
 from gputune.tuner.task import FunctionTask, Task, tunable_of
+from gputune.tuner.vote import hold_vote
 
 
 def prepare(
@@ -51,17 +54,37 @@ def prepare(
         if time.monotonic() >= deadline:
             return []
         follow_edits(state, unclaimed)
-        if series := unclaimed.pop(state.key, None):
-            state.resume(within_space(series, state, run_log))
+        try:
+            _vote(state, runner, unclaimed, deadline)
+        except TimeoutError:
+            return []
+        series = unclaimed.pop(state.key, None)
+        note_place(state, series, run_log)
+        if series:
+            state.resume(current := within_space(series, state, run_log))
+            plan_retries(state, current)
             is_named = all(getattr(state.base, name) in series.distinct(name) for name in ("layers", "networks"))
             # A user may have gone back to an earlier version of a kernel, or counted its work since.
             is_counted = (series.latest.flops, series.latest.bytes) == (state.base.flops, state.base.bytes)
-            if not is_named or state in edited or (isinstance(state.tunable, UserKernel) and not is_counted):
+            is_changed = not is_named or state in edited or (isinstance(state.tunable, UserKernel) and not is_counted)
+            if is_changed or state.doubtful:  # which wait for a number of runs
                 run_log.add(state.base, NAMES, None, Outcome())  # the run may have no other record for this task
     share_experience(states, [*unclaimed.values(), *older], deadline)
     if isinstance(runner, OfflineRunner):
         correct_estimates(states, runner, [*recorded, *older])
     return states
+
+
+def _vote(state: TaskState, runner: Runner | None, recorded: Mapping[tuple[str, ...], Series], deadline: float) -> None:
+    """Gives a kernel with no reference its witnesses."""
+    tunable = state.tunable
+    if not runner or not isinstance(tunable, UserKernel) or tunable.has_reference or runner.obstacle(tunable):
+        return
+    vote = hold_vote(tunable, runner, resting(recorded[state.key]) if state.key in recorded else (), deadline)
+    tunable.witnesses, state.obstacle = vote.majority, vote.obstacle
+    state.outvoted = set(map(config_key, vote.outvoted))
+    state.seeds += [*vote.majority[:1], *vote.outvoted, *(config for config, _ in vote.failed)]  # for the records
+    follow_edits(state, recorded)
 
 
 def as_recorded(tasks: Sequence[Task | FunctionTask], runner: Runner | None, run_log: RunLog) -> list[TaskResult]:

@@ -6,19 +6,18 @@ from dataclasses import asdict, replace
 
 from gputune.core.errors import InputError
 from gputune.core.space import Config, config_from_key, config_key
-from gputune.core.trial import DEFAULT, MEASURED, Failure, Outcome
+from gputune.core.trial import DEFAULT, MEASURED, Failure, Outcome, is_final
 from gputune.runner.base import Runner
 from gputune.scheduler.progress import GIVE_UP_TRIALS, Progress
 from gputune.search.protocol import Experience, SearchTask, Strategy, hashable
 from gputune.store.record import SERIES_COLUMNS, Record, to_json
 from gputune.store.series import Series
-from gputune.templates.source_kernel import SourceTunable
 from gputune.templates.tunable import Tunable
+from gputune.templates.user import UserKernel
 from gputune.tuner.result import TaskResult, billions_a_second, why_none_works
 from gputune.tuner.task import FunctionTask, Task, tunable_of
 
 CHAMPIONS = 2
-PASSING = (Failure.EXCEPTION, Failure.TIMEOUT)
 ASK_ATTEMPTS = 3  # for a strategy that proposes nothing new
 
 
@@ -81,7 +80,12 @@ class TaskState:
         self._champions: list[str] = []  # the configs with the fastest retimings of any earlier run
         self.passed_over: Config | None = None  # has to be checked and timed again before it can win
         # Whether recorded leaders have to be tried again. No fingerprint shows an edit to a reference's own arrays.
-        self.outdated = isinstance(self.tunable, SourceTunable)
+        self.outdated = isinstance(self.tunable, UserKernel)
+        self.doubtful: list[str] = []  # the configs whose recorded failure may not be their own
+        self.due: list[str] = []  # those of them that this run tries again
+        self.was_stuck = False  # no recorded config works
+        self.outvoted: set[str] = set()  # with no reference, the configs whose output was not the majority's
+        self.obstacle: str | None = None  # why no config can win in this run, where that is known before any trial
         self.blocked_in_a_row = 0
         self.seeds: list[Config] = [self.tunable.default()] if self.tunable else []  # tried before any search
         self.dropped: str | None = None
@@ -98,6 +102,10 @@ class TaskState:
     @property
     def best(self) -> float | None:
         return min(self.contenders.values(), default=None)
+
+    @property
+    def works(self) -> bool:
+        return any(outcome.seconds is not None for outcome in self.outcomes.values())
 
     def resume(self, series: Series) -> None:
         table = series.table
@@ -146,6 +154,8 @@ class TaskState:
     def note(self, config: Config, outcome: Outcome, leader: bool = False) -> Outcome:
         """Take in a result. Returns it as it is to be stored: only leaders keep their source."""
         key, best = config_key(config), self.best
+        if key in self.outvoted and not outcome.failure:
+            outcome = Outcome(failure=Failure.WRONG, message="its output varies, and has differed from most configs'")
         self.contenders.pop(key, None)
         self.blocked_in_a_row = self.blocked_in_a_row + 1 if outcome.failure == Failure.BUSY else 0
         if outcome.seconds is not None:
@@ -169,6 +179,13 @@ class TaskState:
             self.progress.pending -= 1
             self._learn(config, self.outcomes[config_key(config)].seconds)
 
+    def relearn(self, config: Config, seconds: float) -> None:
+        """A config that had failed now works."""
+        trials = self.search._own.trials
+        trials[trials.index((config, None))] = config, seconds
+        self.strategy.tell(self.search, dict(config), seconds)
+        self.progress.revise(self.best)
+
     def leaders(self, count: int) -> list[Config]:
         """The fastest among those that can win and those of this run, or failing both, among all.
 
@@ -179,16 +196,17 @@ class TaskState:
         eligible = self.outcomes if self.function else self.contenders
         champions = [key for key in self._champions if key in eligible and self.outcomes[key].seconds is not None]
         if not timed:  # all may have failed on one bad night; one that was ever wrong stays out
-            champions = [key for key in self._champions if self.outcomes.get(key, Outcome()).failure in PASSING]
+            failed = ((key, self.outcomes[key]) for key in self._champions)
+            champions = [key for key, outcome in failed if not is_final(outcome.failure, outcome.message)]
         return [config_from_key(key) for key in dict.fromkeys([*(key for _, key in timed[:count]), *champions])]
 
     def drop_reason(self) -> str | None:
         """Why the task has no valid schedule, once that is settled."""
-        if self.progress.pending or any(outcome.seconds is not None for outcome in self.outcomes.values()):
+        if self.progress.pending or self.works:
             return None
         if not self.outcomes:
             return self.closed and self._why_untried()
-        if not (self.closed or len(self.outcomes) >= GIVE_UP_TRIALS):
+        if not self.closed and (len(self.outcomes) < GIVE_UP_TRIALS or any(map(self.search.is_new, self.seeds))):
             return None
         return self._failure()
 

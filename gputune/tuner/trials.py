@@ -25,13 +25,13 @@ def trial_rows(series: list[Series]) -> list[dict[str, Any]]:
     found = []
     for one in series:
         table, name, latest = one.table, one.name, one.latest
-        for row in one.rows[table.equals("kind", TRIAL, rows=one.rows)]:
+        for row in one.of_kind(TRIAL):
             config, seconds = table.text("config", row), optional(table.columns["seconds"][row])
             knobs = {f"knob_{knob}" if knob in COLUMNS else knob: v for knob, v in config_from_key(config).items()}
             found.append(
                 {"task": name, **knobs, "seconds": seconds}
                 | {"gflops": billions_a_second(latest.flops, seconds), "gbps": billions_a_second(latest.bytes, seconds)}
-                | {"is_winner": winners.get(one.key) == config, "workload": latest.workload}
+                | {"is_winner": winners.get(one.key) == config and seconds is not None, "workload": latest.workload}
                 | {column: table.text(column, row) or None for column in TEXTS}
                 | {"time": datetime.fromtimestamp(table.columns["time"][row], UTC).isoformat(timespec="milliseconds")}
             )

@@ -118,7 +118,7 @@ def tune(
                 else as_recorded(given, kernel_runner, run_log)
             )
             result = TuneResult(tasks=results, new_trials=loop.trials - loop.earlier_trials, stop_reason=reason)
-            _advise(result, loop.trials)
+            _advise(result, loop.trials, bool(loop.recovered))
             each = iter(results)
             pairs = zip(wholes, pieces, strict=True)
             result = replace(result, tasks=[joined(task, [next(each) for _ in own]) for task, own in pairs])
@@ -152,9 +152,9 @@ def _group(tasks: Sequence[Task | FunctionTask]) -> list[list[Task | FunctionTas
     return list(groups.values())
 
 
-def _advise(result: TuneResult, trials: int) -> None:
+def _advise(result: TuneResult, trials: int, has_recovered: bool) -> None:
     untried = [task.name for task in result.tasks if not task.trials and not task.dropped]
-    if not result.new_trials and result.stop_reason == "budget" and trials:
+    if not (result.new_trials or has_recovered) and result.stop_reason == "budget" and trials:
         log.warning(
             "Nothing to do: the records already hold %d trials for these tasks. To go on, raise trials "
             "(--trials), or give time_limit (--time) alone.",

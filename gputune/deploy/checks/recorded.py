@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gputune.core.trial import MEASURED, Failure
+from gputune.core.trial import MEASURED, Failure, is_final
 from gputune.store.record import to_json
 from gputune.store.series import Series
 
@@ -19,8 +19,11 @@ class WrongRow(NamedTuple):
 
 
 def wrong_rows(series: Iterable[Series]) -> Iterator[WrongRow]:
-    """A config that has passed since does not count."""
+    """A config that has passed since does not count, nor a failure that the machine may have caused."""
     for one in (one for one in series if one.is_kernel and one.latest.evidence == MEASURED):
         for row in one.standing[one.table.equals("failure", *WRONG, rows=one.standing)]:
-            texts = (one.table.text(column, row) for column in ("config", "template", "message"))
-            yield WrongRow(one.latest.device, to_json(one.workload), *texts)
+            config, template, failure, message = (
+                one.table.text(column, row) for column in ("config", "template", "failure", "message")
+            )
+            if is_final(failure, message):
+                yield WrongRow(one.latest.device, to_json(one.workload), config, template, message)
