@@ -25,7 +25,7 @@ def main() -> int:
         records = shutil.copy(arguments.records, Path(folder, "records.h5"))
         for _ in range(arguments.nights):
             gt.tune(gt.load_tasks(arguments.source), records, trials=0, runner="cuda")
-            changes, histories = compare(read_records(records))
+            changes, _, histories = compare(read_records(records))
             alarms += bool(regressions(changes, 5))
     times = [[r.seconds for r in each.readings[-arguments.nights :]] for each in histories if not each.network]
     scatter = [statistics.stdev(own) / statistics.mean(own) for own in times if len(own) == arguments.nights]

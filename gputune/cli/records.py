@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import logging
 import math
 import shlex
 from collections.abc import Mapping, Sequence
@@ -12,13 +11,14 @@ from typing import Any
 
 import gputune
 from gputune.cli import options, output
-from gputune.core.errors import Error, InputError
-from gputune.core.files import replace_file, user_path
+from gputune.core.errors import InputError
+from gputune.core.files import user_path
 from gputune.core.wording import duration, rate
 from gputune.store.file import read_records
 from gputune.store.series import all_series, best_series, on_one_device
 from gputune.tools.report import changes as comparing
 from gputune.tools.report.page import render_page
+from gputune.tools.report.privacy import write_page
 from gputune.tuner.result import TaskResult, summarise
 from gputune.tuner.trials import COLUMNS as TRIAL_COLUMNS
 from gputune.tuner.trials import trial_rows
@@ -167,32 +167,26 @@ def export(arguments: argparse.Namespace) -> None:
 
 def report(arguments: argparse.Namespace) -> int:
     table = read_records(arguments.records)
-    changes, histories = comparing.compare(table, read_records(arguments.against) if arguments.against else None)
+    found = comparing.compare(table, read_records(arguments.against) if arguments.against else None)
     baseline = Path(arguments.against).name if arguments.against else "earlier runs"
-    page = user_path("output", arguments.output)
-    if page.suffix in (".h5", ".hdf5") or page in [
-        user_path("records", path) for path in (arguments.records, arguments.against) if path
-    ]:
-        raise InputError(f"the report would overwrite the records {arguments.output}; name an .html file")
-    try:
-        page.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(page, render_page(Path(arguments.records).name, table, changes, histories, baseline).encode())
-    except OSError as error:
-        raise Error(f"cannot write the report {page}: {error.strerror}") from error
+    sources = [user_path("records", path) for path in (arguments.records, arguments.against) if path]
+    html = render_page(Path(arguments.records).name, table, found, baseline)
+    write_page(user_path("output", arguments.output), html, sources)
 
-    if arguments.fail_on_regression is not None and not changes:
-        logging.getLogger("gputune").warning("The gate had nothing to judge: no layer has an earlier time on its GPU.")
-    slower = comparing.regressions(changes, arguments.fail_on_regression or 0)
+    slower = comparing.regressions(found.changes, arguments.fail_on_regression or 0)
     if arguments.json:
         output.print_json(
             {
                 "output": arguments.output,
-                "changes": [c.to_dict() for c in changes],
+                "changes": [c.to_dict() for c in found.changes],
                 "regressions": [c.name for c in slower],
+                "unjudged": [task._asdict() for task in found.unjudged],
             }
         )
     else:
-        output.say(f"Wrote {arguments.output}, with {len(changes)} comparisons against {baseline}.")
+        output.say(f"Wrote {arguments.output}, with {len(found.changes)} comparisons against {baseline}.")
+        for task in found.unjudged if arguments.fail_on_regression is not None else ():
+            output.say(f"Not judged: {task.name} on {task.device}, as {task.reason}")
         _print_changes("Slower", slower)
         if slower and not arguments.against:
             output.say(f"To take these times as the new baseline: gputune accept {shlex.quote(arguments.records)}")

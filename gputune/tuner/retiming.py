@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
@@ -10,7 +11,7 @@ from gputune.core.space import Config, config_key
 from gputune.core.trial import Failure, Outcome
 from gputune.runner.base import Outcomes, Runner
 from gputune.store.log import RunLog
-from gputune.store.record import RETIME
+from gputune.store.record import BLOCKED, RETIME
 from gputune.tuner import functions
 from gputune.tuner.state import TaskState
 
@@ -31,30 +32,39 @@ class Retimer:
         self._runner = runner
         self._run_log = run_log
         self._deadline = deadline
+        self._retimed: dict[TaskState, set[str]] = defaultdict(set)  # in this run
 
     def applies_to(self, state: TaskState) -> bool:
-        return state.function.retime if state.function else bool(self._runner and self._runner.measures)
+        return state.function.retime is not False if state.function else bool(self._runner and self._runner.measures)
 
     def confirm_winners(self, states: Sequence[TaskState], warn: bool = False) -> None:
         """The first pass is on every GPU, as the report judges each by its own history."""
-        retimed: dict[TaskState, set[str]] = {state: set() for state in states}
         for turn in range(PASSES):
-            leaders = {state: state.leaders(LEADERS) for state in states}
-            unsure = {s: found for s, found in leaders.items() if found and config_key(found[0]) not in retimed[s]}
+            unsure = {state: configs for state in states if (configs := self._unsure(state, is_first=not turn))}
             self.retime(unsure, warn and not turn, everywhere=not turn)
             for state, configs in unsure.items():
-                retimed[state].update(map(config_key, configs))
+                self._retimed[state].update(map(config_key, configs))
             states = list(unsure)
+
+    def _unsure(self, state: TaskState, is_first: bool) -> list[Config]:
+        """What the next pass times. By default a function spares its calls for its winner, and its best ever."""
+        retimed = self._retimed[state]
+        if state.function and not state.function.retime:
+            wanted = {config_key(config): config for config in state.leaders(1)[:1] + state.leaders(0)[:1]}
+            return [config for key, config in wanted.items() if key not in retimed and state.winner not in retimed]
+        leaders = state.leaders(LEADERS)
+        return leaders if leaders and (is_first or config_key(leaders[0]) not in retimed) else []
 
     def retime(self, configs: Mapping[TaskState, list[Config]], warn: bool = False, everywhere: bool = False) -> None:
         waiting: dict[Future[list[Outcomes]], TaskState] = {}
-        started, skipped = time.monotonic(), 0
+        started, skipped = time.monotonic(), []
         for turn, (state, leaders) in enumerate(configs.items(), 1):
             if time.monotonic() >= self._deadline:
-                skipped += 1
+                skipped.append(state)
             elif state.function:
                 until = started + FUNCTIONS_SHARE * (self._deadline - started) * turn / len(configs)
-                self._note(state, leaders, [functions.retime(state.function, leaders, until)], warn)
+                outcomes = functions.retime(state.function, leaders, len(state.outcomes), until)
+                self._note(state, leaders, [outcomes], warn)
             elif self._runner and state.tunable:
                 waiting[self._runner.retime(state.tunable, leaders, everywhere)] = state
         while waiting and time.monotonic() < self._deadline:
@@ -62,8 +72,10 @@ class Retimer:
             for future in [future for future in waiting if future.done()]:
                 state = waiting.pop(future)
                 self._note(state, configs[state], future.result(), warn)
-        if warn and (skipped or waiting):
-            log.warning("The time ran out before %d tasks' winners were timed again.", skipped + len(waiting))
+        if warn and (missed := [*skipped, *waiting.values()]):
+            log.warning("The time ran out before %d tasks' winners were timed again.", len(missed))
+            for state in missed:  # so that the gate does not take an older time for this run's
+                self._run_log.add(state.base, BLOCKED, None, Outcome(message="the time ran out"))
 
     def _note(self, state: TaskState, configs: list[Config], by_device: list[Outcomes], warn: bool) -> None:
         """The last outcome stands: that of a GPU where a leader failed, or else of the fastest."""
@@ -89,5 +101,5 @@ def _warn_of_change(name: str, before: float | None, now: Outcome) -> None:
         log.warning("%s: a leader keeps its old time, as the GPU has too little free memory (%s)", name, now.message)
     elif now.failure:
         log.warning("%s: a leader now fails (%s: %s)", name, now.failure, now.message)
-    elif before and now.seconds and now.seconds > 1.1 * before:
+    elif before and now.seconds and now.seconds - (now.spread or 0) > 1.1 * before:
         log.warning("%s: its winner took %.3g s, and now takes %.3g s", name, before, now.seconds)

@@ -64,7 +64,8 @@ class Task:
 class FunctionTask:
     """Any function of a config that returns seconds. An exception is a failed trial.
 
-    With `retime`, its leaders are measured again at the start and the end of each run, as a kernel's are.
+    Each run measures its winner again, in a few calls. `retime=True` times its leaders as thoroughly as a kernel's,
+    and `retime=False` makes no call beyond the trials.
     """
 
     name: str
@@ -72,12 +73,12 @@ class FunctionTask:
     measure: Callable[[Config], float]
     count: int = 1
     device: str = "local"
-    retime: bool = field(default=False, kw_only=True)
+    retime: bool | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _text("a task's name", self.name)
         _text("device", self.device)
-        one_of("retime", self.retime, (False, True))
+        one_of("retime", self.retime, (None, False, True))
         object.__setattr__(self, "count", _count(self.count))
         if not isinstance(self.space, Space) or not callable(self.measure):
             raise InputError(f"task {self.name!r} needs a Space and a function that measures a config")

@@ -1,40 +1,37 @@
 """What got faster or slower, against its own history or another file; and accepting it."""
 
-import copy
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gputune.core.errors import InputError
 from gputune.core.files import PathLike
-from gputune.core.trial import Outcome
+from gputune.core.trial import MEASURED, Outcome
 from gputune.store.file import read_records
 from gputune.store.log import RunLog
-from gputune.store.record import ACCEPT
+from gputune.store.record import ACCEPT, BLOCKED, RETIME, TRIAL
 from gputune.store.series import Series
 from gputune.store.table import Table
-from gputune.tools.report.gate import FLOOR, Watch, judge
+from gputune.tools.report.gate import FLOOR
 from gputune.tools.report.history import (
     COMPARABLE,
+    EVERY_BOARD,
     OUTAGE,
     History,
     Outage,
-    Reading,
     by_layer,
-    by_run,
     describe_place,
     histories,
     outages,
 )
+from gputune.tools.report.verdicts import against, standing
 
 Layers = Sequence[Sequence[Series]]
 
-# The chance, in each run and on each device model, that noise alone starts an alarm.
-LAYER_FALSE_ALARMS = 0.012
-NETWORK_FALSE_ALARMS = 0.003
+TASK = ("workload", "target")  # the same, whether it is measured or estimated
 
 
 @dataclass(frozen=True)
@@ -64,27 +61,40 @@ class Change:
         return {name: value for name, value in vars(self).items() if name != "history"}
 
 
-def compare(table: Table, older: Table | None = None) -> tuple[list[Change], list[History]]:
-    """A change for each layer and network that has something to be compared with, on each GPU; and the histories."""
+class Unjudged(NamedTuple):
+    name: str
+    device: str
+    reason: str
+
+
+class Comparison(NamedTuple):
+    changes: list[Change]  # for each layer and network that has something to be compared with, on each GPU
+    unjudged: list[Unjudged]
+    histories: list[History]
+
+
+def compare(table: Table, older: Table | None = None) -> Comparison:
     layers = by_layer(table)
     every = histories(layers)
     found = [history for history in every if len(history.layers) != 1]  # such a network is only its layer again
     broken = [outage for versions in layers for outage in outages(versions)]
     if older is None:
-        watches = _watched(found)
+        verdicts = standing(found)
     else:
         earlier = by_layer(older)
-        watches, broken = _against(found, _watched(histories(earlier))), _outages_against(layers, broken, earlier)
+        verdicts, broken = against(found, histories(earlier)), _outages_against(layers, broken, earlier)
     failing = {(outage.series.latest.workload, outage.series.latest.device, outage.host) for outage in broken}
     changes = [
         Change(
-            *(history.name, history.place.device, history.place.evidence, *watch.verdict[:3]),
-            *("network" if history.network else "layer", history.host, history.place.gpu, watch.verdict.since, history),
+            *(history.name, history.place.device, history.place.evidence, *verdict[:3]),
+            *("network" if history.network else "layer", history.host, history.place.gpu, verdict.since, history),
         )
-        for history, watch in watches.items()
-        if watch.verdict and (history.subject, history.place.device, history.host) not in failing
+        for history, verdict in verdicts.items()
+        if verdict and (history.subject, history.place.device, history.host) not in failing
     ]
-    return changes + list(map(_failure, broken)), every
+    working = [versions for versions in layers if all(outage.series is not versions[-1] for outage in broken)]
+    unjudged = list(_unjudged(working, found, verdicts.keys(), older is not None))
+    return Comparison(changes + list(map(_failure, broken)), unjudged, every)
 
 
 def regressions(changes: Sequence[Change], percent: float) -> list[Change]:
@@ -93,7 +103,7 @@ def regressions(changes: Sequence[Change], percent: float) -> list[Change]:
 
 def accept(records: PathLike, names: Sequence[str], gpu: str | None) -> list[Change]:
     """Makes the present times the baseline of the named regressions, or of all. A network's layers go with it."""
-    changes = regressions(compare(read_records(records))[0], 0)
+    changes = regressions(compare(read_records(records)).changes, 0)
     slower = [change for change in changes if gpu is None or gpu in (change.gpu, change.host)]
     unknown = [f"of {name!r}" for name in names if not any(name in _names(change) for change in slower)]
     if unknown or (gpu is not None and not slower):
@@ -110,6 +120,8 @@ def accept(records: PathLike, names: Sequence[str], gpu: str | None) -> list[Cha
                 (each.series, each.host, each.place.gpu, f"{each.readings[-1].run} {each.network}".strip())
                 for each in (subject, *subject.layers)
             ]
+            if gpu is None:
+                marks += [(series, "", EVERY_BOARD, message) for series, host, _, message in marks if host]
         for series, host, uuid, message in marks:
             base = replace(series.latest, networks="{}")
             run_log.add(base, ACCEPT, None, Outcome(message=message, gpu=(host, uuid, "")))
@@ -124,48 +136,30 @@ def _names(change: Change) -> list[str]:
     return [change.name, re.sub(r"( \S+=\S+)+$", "", change.name)]
 
 
-def _groups(found: Iterable[History]) -> Iterable[tuple[list[History], float]]:
-    """Those that share their scatter, and their share of the false alarms."""
-    groups: dict[tuple[Any, ...], list[History]] = defaultdict(list)
-    sizes: dict[tuple[Any, ...], int] = defaultdict(int)
-    for history in found:
-        groups[bool(history.network), *history.place].append(history)
-        sizes[bool(history.network), *history.place[:-1]] += 1
-    for key, group in groups.items():
-        yield group, (NETWORK_FALSE_ALARMS if key[0] else LAYER_FALSE_ALARMS) * len(group) / sizes[key[:-1]]
-
-
-def replay(found: Sequence[History]) -> Iterator[tuple[History, Reading, Watch]]:
-    """Each reading, with its history's watch just after it has been judged."""
-    for group, false_alarms in _groups(found):
-        watches = [Watch() for _ in group]
-        for night in by_run((reading, index) for index, each in enumerate(group) for reading in each.readings):
-            judge(watches, {index: reading for reading, index in night}, false_alarms)
-            for reading, index in night:
-                if group[index].is_accepted(reading):
-                    watches[index].accept()
-                yield group[index], reading, watches[index]
-
-
-def _watched(found: Sequence[History]) -> dict[History, Watch]:
-    return {history: watch for history, _, watch in replay(found)}
-
-
-def _against(found: Sequence[History], earlier: dict[History, Watch]) -> dict[History, Watch]:
-    """The latest readings, as if they followed the older file's: those of the same GPU, or else the last one's."""
-    known: dict[tuple[Any, ...], Watch] = {}
-    for history in sorted(earlier, key=lambda each: each.readings[-1].time):
-        known[history.subject, *history.place] = known[history.subject, *history.place[:-1]] = earlier[history]
-    watches = {}
-    for history in found:
-        watch = known.get((history.subject, *history.place)) or known.get((history.subject, *history.place[:-1]))
-        if watch and history.readings:
-            watches[history] = copy.deepcopy(watch)
-            watches[history].accept(afresh=False)
-    for group, false_alarms in _groups(watches):
-        latest = {index: history.readings[-1] for index, history in enumerate(group)}
-        judge([watches[history] for history in group], latest, false_alarms)
-    return watches
+def _unjudged(layers: Layers, found: Sequence[History], judged: Set[History], by_file: bool) -> Iterator[Unjudged]:
+    """The tasks whose latest run was not compared with anything."""
+    own: dict[tuple[str, ...], list[History]] = defaultdict(list)
+    for history in (history for history in found if not history.network):
+        own[history.series.key].append(history)
+    newest = {last.values(TASK): last.latest for *_, last in sorted(layers, key=lambda each: each[-1].rows[-1])}
+    for *_, last in layers:
+        table, is_measured = last.table, last.latest.evidence == MEASURED
+        attempts = last.rows[table.equals("kind", TRIAL, RETIME, BLOCKED, rows=last.rows)]
+        latest = own[last.key]
+        if is_measured and last.winner and not by_file:  # an estimate does not age
+            run = table.text("run", attempts[-1])
+            latest = [each for each in latest if each.readings[-1].run == run and each.readings[-1].error is not None]
+        if not last.winner:
+            reason = "no config works"
+        elif is_measured and newest[last.values(TASK)].evidence != MEASURED:
+            reason = "its latest run had no GPU, and only estimated its time"
+        elif not latest:
+            reason = "its latest run did not time its winner again"
+        elif judged.isdisjoint(latest):
+            reason = "it has no earlier time to be compared with"
+        else:
+            continue
+        yield Unjudged(last.name, last.latest.device, reason)
 
 
 def _outages_against(layers: Layers, broken: Sequence[Outage], earlier: Layers) -> list[Outage]:

@@ -52,7 +52,7 @@ class Level:
     def add(self, reading: Reading) -> None:
         values, errors = self._sums[-1]
         self.readings.append(reading)
-        self._sums.append((values + _value(reading), errors + (reading.error or 0) ** 2))
+        self._sums.append((values + reading.value, errors + (reading.error or 0) ** 2))
 
     def mean(self, scatter: float, start: int = 0, end: int | None = None) -> Mean:
         """`scatter` is the variance between nights, on top of each median's own."""
@@ -154,7 +154,7 @@ class Watch:
     def _learn(self, previous: Reading, reading: Reading, scatter: float) -> None:
         """Steps, unlike distances from a mean, do not take a drift for scatter. A huge one counts as a large one."""
         own = ((previous.error or 0) ** 2 + (reading.error or 0) ** 2) / 2
-        self.squares += min((_value(reading) - _value(previous)) ** 2 / 2, 9 * (scatter + own)) - own
+        self.squares += min((reading.value - previous.value) ** 2 / 2, 9 * (scatter + own)) - own
         self.steps += 1
 
 
@@ -184,7 +184,3 @@ def _scatters(watches: Sequence[Watch]) -> tuple[list[float], list[float]]:
     scatters = np.maximum((squares + borrowed * common) / (steps + borrowed), LEAST_SCATTER**2)
     # While it is all there is, the first guess is trusted, or a second night could hardly fail.
     return scatters.tolist(), (steps + borrowed if seen.any() else steps + TRUSTED).tolist()
-
-
-def _value(reading: Reading) -> float:
-    return math.log(max(reading.seconds, 1e-15))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
@@ -18,6 +19,9 @@ from gputune.store.table import Rows, Table
 COMPARABLE = ("workload", "device", "evidence", "cache")  # a template may change from one run to the next
 MEDIAN_ERROR = math.sqrt(math.pi / 2) / 1.349  # of one normal sample, over the interquartile range
 SETUP = ("driver", "compiler", "template")
+ENOUGH_FREEDOM = RETIME_SAMPLES - 1  # in an estimate of the samples' noise
+DOUBT = 4  # an estimate with this many degrees of freedom is doubled
+EVERY_BOARD = ""  # in a place or an acceptance, in place of a GPU
 OUTAGE = "outage"  # in an acceptance, in place of a network
 UNLABELLED = "all layers"  # the network of records that name none
 
@@ -29,6 +33,11 @@ class Reading(NamedTuple):
     error: float | None  # the standard error, as a share; None where nothing is timed twice, as with estimates
     config: Hashable
     setup: tuple[Hashable, ...]  # in the order of SETUP
+    gpu: str  # as in its Place
+
+    @property
+    def value(self) -> float:
+        return math.log(max(self.seconds, 1e-15))
 
 
 class Place(NamedTuple):
@@ -39,7 +48,7 @@ class Place(NamedTuple):
 
 
 class Acceptance(NamedTuple):
-    gpu: str  # or a host, for an outage
+    gpu: str  # or a host, for an outage; or EVERY_BOARD
     run: str  # the last one that was seen; a box may have later ones that were yet to be merged
     network: str
 
@@ -57,11 +66,7 @@ class History:
     layers: list["History"] = field(default_factory=list)  # a network's
 
     def is_accepted(self, reading: Reading) -> bool:
-        return (self.place.gpu, reading.run, self.network) in self.acceptances
-
-    @property
-    def where(self) -> str:
-        return describe_place(self.place.device, self.host, self.place.gpu)
+        return (reading.gpu, reading.run, self.network) in self.acceptances
 
 
 class Outage(NamedTuple):
@@ -134,10 +139,10 @@ def _layer_histories(versions: Sequence[Series]) -> list[History]:
     retimed = last.latest.evidence == MEASURED and (last.is_kernel or any(len(one.retimings) for one in versions))
     nights: dict[tuple[str, str], tuple[str, Reading]] = {}
     for series in versions:
-        for gpu, host, reading in _retimed_winners(series) if retimed else _standing_winners(series):
+        for host, reading in _retimed_winners(series) if retimed else _standing_winners(series):
             # Records that were carried over to another template are there twice.
-            host, known = nights.get((gpu, reading.run), (host, reading))
-            nights[gpu, reading.run] = host, known._replace(seconds=min(known.seconds, reading.seconds))
+            host, known = nights.get((reading.gpu, reading.run), (host, reading))
+            nights[reading.gpu, reading.run] = host, known._replace(seconds=min(known.seconds, reading.seconds))
     found: dict[str, History] = {}
     for (gpu, _), (host, reading) in sorted(nights.items(), key=lambda night: night[1][1].time):
         if gpu not in found:
@@ -148,7 +153,7 @@ def _layer_histories(versions: Sequence[Series]) -> list[History]:
     return list(found.values())
 
 
-def _retimed_winners(series: Series) -> Iterator[tuple[str, str, Reading]]:
+def _retimed_winners(series: Series) -> Iterator[tuple[str, Reading]]:
     """For each run and GPU, the fastest of the leaders' last timings. A trial's time is the luckiest of many."""
     table = series.table
     rows = series.retimings
@@ -157,14 +162,31 @@ def _retimed_winners(series: Series) -> Iterator[tuple[str, str, Reading]]:
     for row, gpu, host, run, config, seconds in zip(rows.tolist(), *columns, strict=True):
         if not math.isnan(seconds):
             nights[gpu, host, run][config] = seconds, row
+    spreads: list[tuple[float, int]] = []
     for leaders in nights.values():
         seconds, row = min(leaders.values())
-        spread, samples = table.columns["spread"][row], table.columns["samples"][row] or RETIME_SAMPLES
-        error = float(MEDIAN_ERROR * spread / math.sqrt(samples) / seconds) if spread > 0 and seconds else 0.0
-        yield _gpu(table, row), table.text("host", row), _reading(table, row, row, error)
+        spread, samples = float(table.columns["spread"][row]), int(table.columns["samples"][row]) or RETIME_SAMPLES
+        if samples > 1:  # the quartiles of a few samples lie closer together than those of many
+            spreads.append((spread / seconds * (samples + 0.5) / (samples - 1) if spread > 0 < seconds else 0, samples))
+        error = MEDIAN_ERROR * _likely_spread(spreads) / math.sqrt(samples)
+        yield table.text("host", row), _reading(table, row, row, error, _gpu(table, row))
 
 
-def _standing_winners(series: Series) -> Iterator[tuple[str, str, Reading]]:
+def _likely_spread(spreads: Sequence[tuple[float, int]]) -> float:
+    """Of the latest timing. The spread of a few samples is mostly chance, so the timings before make up the number."""
+    latest: list[float] = []
+    freedom = 0
+    for spread, samples in reversed(spreads):
+        latest.append(spread)
+        if (freedom := freedom + samples - 1) >= ENOUGH_FREEDOM:
+            break
+    if not latest:
+        return 0.0
+    own = latest[0] if spreads[-1][1] > DOUBT else 0  # among fewer, one outlier moves the quartiles
+    return max(own, statistics.median(latest) * (1 + DOUBT / freedom))
+
+
+def _standing_winners(series: Series) -> Iterator[tuple[str, Reading]]:
     """The best so far, at the end of each run."""
     table, rows = series.table, series.timings
     seconds = np.nan_to_num(table.columns["seconds"][rows], nan=np.inf)
@@ -173,13 +195,13 @@ def _standing_winners(series: Series) -> Iterator[tuple[str, str, Reading]]:
     _, from_end = np.unique(table.columns["run"][rows][::-1], return_index=True)
     for end in (len(rows) - from_end).tolist():
         if seconds[best := seconds[:end].argmin()] < np.inf:
-            yield "", "", _reading(table, rows[end - 1], rows[best], None)
+            yield "", _reading(table, rows[end - 1], rows[best], None, EVERY_BOARD)
 
 
-def _reading(table: Table, last: int, winner: int, error: float | None) -> Reading:
+def _reading(table: Table, last: int, winner: int, error: float | None, gpu: str) -> Reading:
     time, seconds = float(table.columns["time"][last]), float(table.columns["seconds"][winner])
     setup = tuple(table.text(name, last) for name in SETUP)
-    return Reading(time, table.text("run", last), seconds, error, table.text("config", winner), setup)
+    return Reading(time, table.text("run", last), seconds, error, table.text("config", winner), setup, gpu)
 
 
 def _gpu(table: Table, row: int) -> str:
@@ -227,7 +249,8 @@ def _network(digest: str, end: float, name: str, members: Sequence[tuple[History
         error = None if all(reading.error is None for reading in now) else float(np.linalg.norm(errors)) / (total or 1)
         last = max(night)[0]
         setup = (*last.setup[:-1], hash(tuple(reading.setup[-1] for reading in now)))
-        network.readings.append(Reading(last.time, last.run, total, error, hash(tuple(r.config for r in now)), setup))
+        config = hash(tuple(reading.config for reading in now))
+        network.readings.append(last._replace(seconds=total, error=error, config=config, setup=setup))
         fresh[:] = False
     return network
 

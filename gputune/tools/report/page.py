@@ -14,9 +14,11 @@ from gputune.store.record import optional
 from gputune.store.series import Series, all_series, best_series
 from gputune.store.table import Table
 from gputune.templates.ops import OPERATORS, describe_workload
-from gputune.tools.report.changes import Change
+from gputune.tools.report.boards import join
+from gputune.tools.report.changes import Comparison
 from gputune.tools.report.charts import KnobChart, LineChart, NightsChart, date, knob_charts, latency_curve
-from gputune.tools.report.history import COMPARABLE, History
+from gputune.tools.report.history import COMPARABLE
+from gputune.tools.report.privacy import Aliases, without_folders
 from gputune.tuner.result import TaskResult, summarise, total_seconds
 
 MOST_PLOTTED = 40  # tasks whose knobs get charts
@@ -42,9 +44,8 @@ class Section(NamedTuple):
     failures: list[tuple[str, str, int, str]]  # the reason, the layer, how many trials, and the first message
 
 
-def render_page(
-    title: str, table: Table, changes: Sequence[Change], histories: Sequence[History], baseline: str
-) -> str:
+def render_page(title: str, table: Table, found: Comparison, baseline: str) -> str:
+    aliases, networks = Aliases(table), [history for history in found.histories if history.network]
     grouped: dict[tuple[str, str, str], list[Series]] = {}
     for series in best_series(all_series(table), COMPARABLE):
         grouped.setdefault((series.latest.device, series.latest.evidence, series.latest.cache), []).append(series)
@@ -59,13 +60,15 @@ def render_page(
     environment.filters.update(
         date=date, duration=duration, rate=rate, describe_config=describe_config, describe_workload=describe_workload
     )
+    environment.filters.update(place=aliases.place, private=aliases.hide, without_folders=without_folders)
     return environment.get_template("page.html").render(
         title=title,
         runs=len(table.labels["run"]),
         last=datetime.fromtimestamp(table.columns["time"][-1], UTC) if len(table) else None,
         baseline=baseline,
-        changes=changes,
-        nights=[NightsChart(each) for each in histories if each.network and len(each.readings) > 1],
+        changes=found.changes,
+        unjudged=found.unjudged,
+        nights=[NightsChart(each) for each in (*join(networks), *networks) if len(each.readings) > 1],
         sections=[_section(*key, listed) for key, listed in grouped.items()],
     )
 
