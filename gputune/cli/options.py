@@ -175,16 +175,16 @@ def load_sources(sources: Sequence[str], arguments: argparse.Namespace, used: Co
     for name, shape in arguments.shapes or ():
         if shape != given["shapes"][name]:
             raise InputError(f"--shape gives {name} two shapes; give one, with ranges such as 1..8 where it varies")
-    lists = []
+    lists, meant = [], {name: value for name, value in given.items() if name not in used}
     for source in sources:
         for options in _combinations(source, given):
             lists.append(source_tasks(source, options))
-        passed_over = {name: value for name, value in given.items() if name not in (*source_options(source), *used)}
+        passed_over = {name: value for name, value in meant.items() if name not in source_options(source)}
         refuse_contrary(source, lists[-1], passed_over)
     tasks = TaskList(
         (task for tasks in lists for task in tasks), dict.fromkeys(note for tasks in lists for note in tasks.untuned)
     )
-    refuse_idle(", ".join(sources), tasks, {name: value for name, value in given.items() if name not in used})
+    refuse_idle(", ".join(sources), tasks, meant)
     return tasks
 
 

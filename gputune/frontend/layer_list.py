@@ -129,7 +129,8 @@ def _same_padding(keywords: Settings) -> Settings:
     image = keywords["input"][1:3] if keywords.get("layout") == "NHWC" else keywords["input"][2:]
     pools = "window" in keywords
     window = (keywords["window"] or image) if pools else _window(keywords["weight"], keywords)
-    stride, dilation = keywords.get("stride", window if pools else (1, 1)), keywords.get("dilation", (1, 1))
+    stride = keywords.get("stride") or (window if pools else (1, 1))
+    dilation = keywords.get("dilation", (1, 1))
     totals = [
         max(0, (taps - 1) * gap - (size - 1) % step)
         for size, taps, step, gap in zip(image, window, stride, dilation, strict=False)
