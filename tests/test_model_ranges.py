@@ -87,3 +87,20 @@ def test_sizes_that_were_tuned_one_by_one_serve_a_short_range(tmp_path):
     gt.tune([gt.Dense((rows, 4), (3, 4)) for rows in (3, 4)], records, 2, runner="offline")
     model = gt.load(records, "offline", strict=True).model(path, {"x": (gt.Range(3, 4), 4)})
     assert_matches(model, path, (3, 4), (4, 4))
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda net, n: net.Cast(net.Less(net.Abs(net.Sub(n, [37])), [2]), to=7),
+        lambda net, n: net.Min(net.Abs(net.Sub(n, [37])), [1]),
+        lambda net, n: net.Sub(net.Div(n, [64]), net.Div(net.Sub(n, [1]), [64])),
+    ],
+)
+def test_a_shape_that_changes_between_the_samples_is_right(start, tmp_path):
+    net = Builder(x=["n", 2])
+    path = net.save(tmp_path / "net.onnx", net.Slice("x", start(net, net.Shape("x", end=1)), [100], [0]))
+    model = gt.load(None, "offline").model(path, {"x": (gt.Range(2, 77), 2)})
+    for n in (37, 64):
+        inputs = {"x": net.random(n, 2)}
+        np.testing.assert_array_equal(model.run(inputs)[0], onnx_runtime(path, inputs)[0], strict=True)

@@ -63,7 +63,7 @@ def outline(graphs: Sequence[Graph], fit: Callable[[tuple[int, ...]], Dim], meri
     shapes = [[[node.outputs for node in layer.covered] for layer in layers] for layers in fused]
     if any(each != forms[0] for each in forms) or any(each != shapes[0] for each in shapes):
         raise Mismatch("which nodes fuse changes with the sizes")
-    varying = varying_constants(graphs)
+    varying = varying_constants(graphs, fit)
     fixed = [replace(g, constants={k: v for k, v in g.constants.items() if k not in varying}) for g in graphs]
     layers = _Layers(fixed, varying, choose)
     covered = {node for layer in fused[0] if layer.head.op != "Add" for node in layer.covered}
