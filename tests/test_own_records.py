@@ -70,12 +70,13 @@ def test_a_call_never_gets_the_kernel_from_before_an_edit(tmp_path):
     assert "-=" in (tmp_path / f"out/{edited.name}.cu").read_text()
 
 
+@pytest.mark.filterwarnings("ignore::gputune.CheckWarning")
 def test_nor_does_a_call_by_name_when_a_gpu_timed_the_earlier_one(standin, tmp_path, caplog):
     records, minus = tmp_path / "r.h5", {"reference": lambda v: {"y": v["y"] - 2 * v["x"]}}
     tuned(saxpy(tmp_path), records, "cuda")
     tuned(saxpy(tmp_path), records, target="a100")
     tuned(saxpy(tmp_path, SAXPY.replace("+=", "-="), **minus), records)
-    assert_close(gt.load(records, "offline").bind("saxpy")(Y.copy(), X), Y - 2 * X)
+    assert_close(gt.load(records, "cuda").bind("saxpy")(*(to_device("cuda", each) for each in (Y, X))), Y - 2 * X)
     gt.export(records, tmp_path / "out", target="a100")
     assert "Tuned for another target since" in caplog.text
 

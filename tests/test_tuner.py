@@ -59,11 +59,13 @@ def test_small_budgets_are_exact_and_spread(scheduler, trials, caplog):
     assert ("untried" in caplog.text) == (trials < 3)
 
 
-def test_the_same_call_resumes_and_nothing_is_tried_twice(tmp_path, caplog):
+def test_the_same_call_resumes_and_nothing_that_works_is_tried_twice(tmp_path, caplog):
     path, calls = tmp_path / "r.h5", []
-    counts = [tune([bowl_task(calls=calls), failing()], path, trials).new_trials for trials in (30, 200, 200, 150)]
+    tasks = [bowl_task(calls=calls, retime=False), failing()]
+    counts = [tune(tasks, path, trials).new_trials for trials in (30, 200, 200, 150)]
     assert counts == [30, 170, 0, 0] and "Nothing to do" in caplog.text
-    assert len(set(calls)) == len(calls) == 136 and column(path, "kind").count("trial") == 200
+    assert len(set(calls)) == len(calls) == 136
+    assert column(path, "kind").count("trial") == 200 + 4 + 4 + 1  # the failing task's further tries
     assert tune(bowl_task(device="other"), path, 5).new_trials == 5
 
 

@@ -80,7 +80,7 @@ def _share_memory(*arrays: Any) -> bool:
             address, strides = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr, array.strides
         layout = {"shape": tuple(array.shape), "strides": strides, "typestr": f"V{array.dtype.itemsize}"}
         views.append(np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (address, True), "version": 3})))
-    return np.shares_memory(*views)
+    return np.shares_memory(views[0], views[1])
 
 
 def _as_stored(array: Any, dtype: str, shape: tuple[int, ...]) -> Any:

@@ -13,12 +13,13 @@ from gputune.core.trial import MEASURED, Failure, TrialError
 from gputune.core.versions import hashed_part
 from gputune.deploy.checks.generated import generated_probes
 from gputune.deploy.checks.on_gpu import run_probe
-from gputune.deploy.checks.own import check_own, peers_of
+from gputune.deploy.checks.own import check_own
 from gputune.deploy.checks.probe import operator_probes
 from gputune.deploy.checks.verdicts import PASSED, REPORT, Verdicts, code_digest
 from gputune.deploy.constants import for_each_stream
 from gputune.deploy.lookup import Catalog, Match, Stored
 from gputune.graph.plan import Signature
+from gputune.runner.user_checks import witnesses_in
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.tunable import Tunable
 from gputune.templates.user import UserKernel
@@ -98,7 +99,7 @@ class Gate:
         if isinstance(tunable, UserKernel):
             if isinstance(tunable.template, Stored) or not self._may_compile:
                 return None
-            return lambda: check_own(gpu, tunable, match, launcher, self._peers(tunable))
+            return lambda: check_own(gpu, tunable, match.config, kernel, launcher, self._peers(tunable))
         probes = match._entry.probes if match._entry else ()
         if isinstance(tunable, BuiltInKernel):
             probes = operator_probes(tunable, match.config)  # those of an export, with more of the outputs
@@ -123,9 +124,16 @@ class Gate:
             return for_each_stream(gpu, kernel, match._cubin, launcher) if kernel.uploading else launcher
 
     def _peers(self, tunable: UserKernel) -> list[Config]:
+        """The configs that stand in for a reference: the winner, and those that agreed with it when it was tuned.
+
+        Where none is recorded, the runners-up and the default take their place.
+        """
         if tunable.has_reference or isinstance(tunable.template, Stored) or not self._may_compile:
             return []
-        return peers_of(tunable, self._catalog.find(tunable))
+        if (winner := self._catalog.find(tunable)) is None or winner._entry is None:
+            return []
+        others = witnesses_in(winner._entry.check) or [*winner._entry.runners_up, tunable.default()]
+        return [config for config in (winner.config, *others) if config in tunable.space()]
 
     def _key(self, tunable: Tunable | None, match: Match) -> str:
         """Mending a user's reference overturns a verdict too, and so do other configs to compare with."""

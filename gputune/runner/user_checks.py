@@ -65,18 +65,18 @@ def are_alike(ours: Outputs, theirs: Outputs) -> bool:
 
 
 def described(check: str, tunable: Tunable, config: Config) -> str:
-    """With no reference, it names another config that gives the same output."""
+    """With no reference, it names other configs that give the same output."""
     if not isinstance(tunable, UserKernel) or tunable.has_reference:
         return check
     if others := [each for each in tunable.witnesses if each != config]:
-        return f"{check}{AGAINST}{config_key(others[0])}"
+        return f"{check}{AGAINST}{' and '.join(map(config_key, others[:2]))}"
     return f"{check}, with no other config to compare"
 
 
-def witness_in(check: str) -> Config | None:
+def witnesses_in(check: str) -> list[Config]:
     with contextlib.suppress(ValueError, TypeError, AttributeError):  # it comes from a file
-        return config_from_key(check.partition(AGAINST)[2])
-    return None
+        return list(map(config_from_key, re.split("(?<=}) and (?={)", check.partition(AGAINST)[2])))
+    return []
 
 
 def why_not_on_host(tunable: UserKernel, config: Config, device: HostDevice) -> str | None:

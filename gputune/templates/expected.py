@@ -29,7 +29,8 @@ class Expected(NamedTuple):
 
     def is_met_by(self, other: "Expected") -> bool:
         if self.dtype is None:
-            return bool(np.isclose(other.values, self.values, *self.tolerance, equal_nan=True).all())
+            relative, absolute = self.tolerance
+            return bool(np.isclose(other.values, self.values, relative, absolute, equal_nan=True).all())
         got, wanted = (each.values.reshape(-1).view(self.dtype) for each in (other, self))
         return not wrong_elements(got, wanted, self.tolerance).any()
 

@@ -5,35 +5,24 @@ from collections.abc import Iterator, Sequence
 
 from gputune.backend.gpu import Gpu
 from gputune.core.errors import InputError
-from gputune.core.kernel import Launcher
+from gputune.core.kernel import Kernel, Launcher
 from gputune.core.space import Config, config_key
 from gputune.core.trial import TrialError
-from gputune.deploy.lookup import Match
 from gputune.runner.check import check_kernel
-from gputune.runner.user_checks import answered_by, witness_in
+from gputune.runner.user_checks import answered_by
 from gputune.templates.tunable import Case
 from gputune.templates.user import UserKernel
 
 
-def peers_of(tunable: UserKernel, winner: Match | None) -> list[Config]:
-    """The configs that stand in for a reference: the winner, and one that agreed with it when it was tuned.
-
-    Where none is recorded, the runners-up and the default take its place.
-    """
-    if winner is None or winner._entry is None:
-        return []
-    witness = witness_in(winner._entry.check)
-    others = [witness] if witness and witness in tunable.space() else [*winner._entry.runners_up, tunable.default()]
-    return [config for config in (winner.config, *others) if config in tunable.space()]
-
-
-def check_own(gpu: Gpu, tunable: UserKernel, match: Match, launcher: Launcher, peers: Sequence[Config]) -> None:
+def check_own(
+    gpu: Gpu, tunable: UserKernel, config: Config, kernel: Kernel, launcher: Launcher, peers: Sequence[Config]
+) -> None:
     """Raises TrialError unless the kernel meets its reference, or else agrees with another of the peers."""
     faults = []
-    for source, cases in _answers(gpu, tunable, match.config, peers):
+    for source, cases in _answers(gpu, tunable, config, peers):
         try:
             for case in cases:
-                check_kernel(gpu, match._kernel, launcher, case, (0, 0))
+                check_kernel(gpu, kernel, launcher, case, (0, 0))
             return
         except TrialError as error:
             faults.append((error.failure, error.message + source))
