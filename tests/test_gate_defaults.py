@@ -154,7 +154,7 @@ def test_the_page_names_no_host_or_folder(nights, tmp_path):
     for speed in (1, 2):
         nights.on("secret-box", speed, 2, l1=float("nan") if speed == 2 else 1)
     gt.tune(gt.FunctionTask("f", ONE, lambda c: (tmp_path / "secret-box.log").read_text()), nights.path)
-    (tmp_path / "net.csv").write_text("op,input,weight\nbroadcast_add,3x5x8,8\nbroadcast_add,3x8,8\n")
+    (tmp_path / "net.csv").write_text("op,input,weight,count\nbroadcast_add,3x5x8,8,1\nbroadcast_add,3x8,8,5\n")
     for trials in (2, 4):
         nights.cli("tune", tmp_path / "net.csv", "--records", nights.path, "--runner", "offline", "--trials", trials)
     assert "secret-box" in json.dumps(nights.report())
