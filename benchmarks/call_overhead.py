@@ -31,12 +31,13 @@ class Imitation:
 
 
 def imitated_gpu() -> Any:
-    stream = SimpleNamespace(ptr=0)
+    stream = SimpleNamespace(ptr=0, is_capturing=lambda: False)
     cuda = SimpleNamespace(runtime=SimpleNamespace(getDevice=lambda: 0), get_current_stream=lambda: stream)
     return SimpleNamespace(
         cupy=SimpleNamespace(ndarray=Imitation, cuda=cuda),
         info=SimpleNamespace(index=0),
         empty=Imitation,
+        stream=stream,
         synchronize=lambda: None,
     )
 

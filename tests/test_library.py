@@ -173,7 +173,7 @@ def test_a_kernel_loads_on_the_librarys_gpu_from_any_thread(standin):
     assert_close(got, DENSE.reference(inputs))
 
 
-def test_per_thread_streams_have_scratch_of_their_own_which_a_graph_keeps(cuda):
+def test_per_thread_streams_have_scratch_of_their_own_and_so_has_a_graph(cuda):
     cupy, (inputs, expected) = gpu.import_cupy(), prepared(DEEP, "cuda")
     kernel, y = gt.load(None, "cuda").bind(DEEP, w=inputs["w"]), to_device("cuda", np.zeros((8, 8), "f"))
     program, scratch, both = kernel.program, set(), threading.Barrier(2)
@@ -198,7 +198,7 @@ def test_per_thread_streams_have_scratch_of_their_own_which_a_graph_keeps(cuda):
     gc.collect()
     graph.launch()
     assert_close(y, expected)
-    assert len(scratch) == 2
+    assert len(scratch) == 3
 
 
 def test_a_call_on_pytorch_tensors_leaves_cupys_stream_as_it_was(torch_device):

@@ -135,3 +135,15 @@ def test_records_follow_an_edit_to_a_config_that_never_led(tmp_path):
     kinds = Scale, Scale, Mended, Mended
     results = [gt.tune(kind("right", "compile"), tmp_path / "r.h5", runner="offline") for kind in kinds]
     assert [result.new_trials for result in results] == [2, 0, 2, 0]
+
+
+def test_an_export_does_not_serve_a_template_that_was_edited_since(standin, tmp_path, monkeypatch):
+    from support import BODIES, Scale
+
+    gt.tune(Scale("right"), tmp_path / "r.h5", 1, runner="cuda")
+    gt.export(tmp_path / "r.h5", tmp_path / "k")
+    standin(exports=[str(tmp_path / "k")])
+    gt.load(tmp_path / "k", "cuda", compile=False).bind(Scale("right"))
+    monkeypatch.setitem(BODIES, "right", "if (i < 100) y[i] = 3 * x[i];")
+    with pytest.raises(gt.Error, match="no loaded export has a kernel"):
+        gt.load(tmp_path / "k", "cuda", compile=False).bind(Scale("right"))

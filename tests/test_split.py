@@ -74,15 +74,21 @@ def test_an_interrupted_first_call_clears_again(runner):
     assert clears == [True, True, False]
 
 
-def test_scratch_that_a_capture_made_is_cleared_on_every_call(cuda):
+def test_each_captured_call_has_scratch_of_its_own_and_clears_it(cuda):
     inputs = [to_device("cuda", array) for array in random_inputs(DEEP).values()]
     kernel, clears, y = gt.load(None, "cuda").bind(DEEP), [], to_device("cuda", np.zeros(DEEP.output, "f"))
     launcher = kernel.program.launcher
-    kernel.program.launcher = lambda launch, arrays: (clears.append(launch.clears), launcher(launch, arrays))
+    kernel.program.launcher = lambda launch, arrays: (
+        clears.extend([arrays[0].data.ptr] * launch.clears),
+        launcher(launch, arrays),
+    )
     with gpu.import_cupy().cuda.Stream() as stream:
-        stream.begin_capture()
-        kernel(*inputs, out=y)
-        stream.end_capture()
+        graphs = []
         for _ in range(2):
             assert_close(kernel(*inputs, out=y), DEEP.reference(random_inputs(DEEP)))
-    assert clears == [True, False] * 3
+            stream.begin_capture()
+            graphs.append((kernel(*inputs), stream.end_capture()))
+        for result, graph in graphs:
+            graph.launch()
+            assert_close(result, DEEP.reference(random_inputs(DEEP)))
+    assert len(set(clears)) == len(clears) == 3

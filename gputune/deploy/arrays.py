@@ -86,6 +86,7 @@ class CupyArrays(ArrayLibrary):
         self._gpu = gpu
         self._index = gpu.info.index
         self._may_compile = may_compile
+        self._in_graphs: list[Any] = []
 
     def address(self, array: Any) -> int:
         memory = array.data
@@ -94,7 +95,11 @@ class CupyArrays(ArrayLibrary):
         return memory.ptr if array.flags.c_contiguous else 0
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return self._gpu.empty(shape, dtype)
+        """CuPy's graphs keep no memory alive, as PyTorch's do, so what a capture allocates is kept here."""
+        array = self._gpu.empty(shape, dtype)
+        if self.is_capturing():
+            self._in_graphs.append(array)
+        return array
 
     def _upload(self, array: Any, values: Array) -> None:
         self._gpu.upload(array, values)

@@ -20,14 +20,13 @@ _with_constants = threading.Lock()  # two programs may have one module
 class _Scratch:
     arguments: dict[str, Any]
     arrays: object  # what keeps them alive
-    in_graph: bool  # made during a capture, so that another graph of the same memory pool may overwrite it
     is_clear: bool = False  # its counters are known to be zero
 
 
 class Program:
     """A loaded kernel, and the scratch buffers of each stream that has called it.
 
-    Scratch is kept, and not freed after the call, because a captured graph goes on using it.
+    A captured call gets scratch of its own, as graphs may replay at the same time on any streams.
     """
 
     def __init__(self, kernel: Kernel, launcher: Launcher, libraries: ArrayLibraries) -> None:
@@ -38,7 +37,6 @@ class Program:
         self._dtypes: dict[tuple[ArrayLibrary, str], Any] = {}
         self._scratch: dict[tuple[ArrayLibrary, int, bool], _Scratch] = {}
         self._thread_scratch = threading.local()  # for per-thread default streams, which all have one handle
-        self._captured: dict[int, object] = {}
         self._has_scratch = bool(kernel.with_role("scratch", "packed"))
         # Two threads on one stream must not interleave launches that share scratch or constants.
         self._launching = _with_constants if kernel.uploading else threading.Lock()
@@ -108,19 +106,16 @@ class Program:
                     if scratch and scratch.is_clear and launch.clears:
                         continue
                     self.launcher(launch, [arguments[name] for name in launch.args])
-                    if scratch and launch.clears:  # a captured launch may never run
-                        scratch.is_clear = not (scratch.in_graph or library.is_capturing())
+                    if scratch and launch.clears:
+                        scratch.is_clear = True
         except TrialError as error:
             raise Error(f"the kernel failed: {error}") from error
 
     def _scratch_on(self, library: ArrayLibrary, stream: int, with_packed: bool) -> _Scratch:
-        per_thread, key = stream == PER_THREAD_STREAM, (library, stream, with_packed)
-        kept: Any = vars(self._thread_scratch) if per_thread else self._scratch
+        kept: Any = vars(self._thread_scratch) if stream == PER_THREAD_STREAM else self._scratch
+        kept, key = {} if library.is_capturing() else kept, (library, stream, with_packed)
         if key not in kept:
-            made = self.allocate(library, "scratch", *(["packed"] if with_packed else []))
-            kept[key] = _Scratch(*made, library.is_capturing())
-        if per_thread and library.is_capturing():
-            self._captured[id(kept[key])] = kept[key]  # the graph may outlive the thread
+            kept[key] = _Scratch(*self.allocate(library, "scratch", *(["packed"] if with_packed else [])))
         scratch: _Scratch = kept[key]
         return scratch
 

@@ -20,7 +20,6 @@ from gputune.deploy.entry import Entry
 from gputune.store.record import to_json
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import OPERATORS, workload_from_dict
-from gputune.templates.source_kernel import SourceTunable
 from gputune.templates.tunable import Tunable
 from gputune.templates.user import Template, UserKernel
 
@@ -201,8 +200,7 @@ class Catalog:
     def _own(self, tunable: Tunable, built_only: bool) -> list[Entry]:
         entries = self._by_workload.get(to_json(tunable.identity), [])
         entries = [e for e in entries if not built_only or self._cubin(e)]
-        # An edited kernel is another kernel. But a Template that may not be compiled has only its export to run.
-        if isinstance(tunable, SourceTunable) or (isinstance(tunable, UserKernel) and not built_only):
+        if isinstance(tunable, UserKernel):  # an edited kernel is another kernel
             entries = [e for e in entries if tunable.renders(e.config, e.kernel)]
         return entries
 
