@@ -133,6 +133,15 @@ def test_another_file_may_be_of_another_board(nights, cli, tmp_path, monkeypatch
     assert nights.slower("--against", old.path) == ["l1"]
 
 
+def test_another_file_may_hold_only_a_functions_luckiest_trial(nights, tmp_path):
+    rng, old = random.Random(0), tmp_path / "old.h5"
+    gt.tune(gt.FunctionTask("f", MANY, lambda c: rng.gauss(1, 0.08), retime=False), old, strategy="replay-func")
+    for slowdown, expected in ((1, []), (1, []), (1, []), (2, ["f"])):
+        task = gt.FunctionTask("f", MANY, lambda c, s=slowdown: s * rng.gauss(1, 0.08))
+        gt.tune(task, nights.path, strategy="replay-func")
+        assert nights.slower("--against", old) == expected
+
+
 def test_the_gate_names_what_it_could_not_judge(nights, monkeypatch):
     tasks = [
         gt.FunctionTask("fine", ONE, lambda c: 1),

@@ -12,6 +12,7 @@ from gputune.tools.report.history import EVERY_BOARD, Acceptance, History, Readi
 # The chance, in each run and on each device model, that noise alone starts an alarm.
 LAYER_FALSE_ALARMS = 0.012
 NETWORK_FALSE_ALARMS = 0.003
+LUCK = 3  # how much further than a median the luckiest of many trials may stray
 
 
 class Step(NamedTuple):
@@ -45,7 +46,7 @@ def standing(found: Sequence[History]) -> dict[History, Verdict | None]:
     """The verdict on each history that could be judged; None where it has just been accepted."""
     last = {step.history: step for step in replay(found)}
     latest = {own[joined.readings[-1].gpu] for joined, own in boards.join(found).items()}
-    verdicts = {}
+    verdicts: dict[History, Verdict | None] = {}
     for history, (_, reading, own, shared) in last.items():
         if history.is_accepted(reading):
             verdicts[history] = None
@@ -69,6 +70,8 @@ def against(found: Sequence[History], older: Sequence[History]) -> dict[History,
             watches[history] = copy.deepcopy(earlier[old])
             watches[history].accept(afresh=False)
             reading = history.readings[-1]
+            if reading.error and old.readings[-1].error is None:
+                reading = reading._replace(error=LUCK * reading.error)
             latest[history] = reading if old.place == history.place else boards.from_another_board(reading, 2)
     for group, false_alarms in _groups(watches):
         judge([watches[history] for history in group], dict(enumerate(latest[each] for each in group)), false_alarms)
