@@ -21,7 +21,8 @@ def measure(config):
     print(config["a"], flush=True)
     time.sleep(0.001)
     return 1.0 + config["a"]
-gt.tune(gt.FunctionTask("t", gt.Space({{"a": range(20_000)}}), measure), "r.h5", {BUDGET}, strategy="replay-func")
+task = gt.FunctionTask("t", gt.Space({{"a": range(20_000)}}), measure, retime=False)
+gt.tune(task, "r.h5", {BUDGET}, strategy="replay-func")
 """
 
 

@@ -148,3 +148,11 @@ def test_of_two_workers_on_one_gpu_only_one_measures(standin, pool, monkeypatch,
     first.kill()
     wait_for(lambda: oldest not in members.refresh())
     assert len(members.refresh()) == 2
+
+
+def test_a_worker_with_another_version_is_refused(pool, monkeypatch):
+    client, start_worker = pool
+    start_worker()
+    monkeypatch.setattr(gt, "__version__", "0.0.1")
+    with pytest.raises(gt.Error, match=r"has gputune .*, and this run 0\.0\.1"):
+        gt.tune(ADD, trials=1, runner="offline", cluster=client)

@@ -191,3 +191,17 @@ def test_the_page_replaces_only_a_page(nights, tmp_path):
         (tmp_path / name).write_text(text)
         assert nights.cli("report", nights.path, "-o", tmp_path / name)[0] == 2
         assert (tmp_path / name).read_text() == text
+
+
+def test_a_winner_that_failed_for_many_nights_is_back_at_once(nights):
+    task = gt.FunctionTask("f", MANY, lambda c: 1 + c["a"])
+    winner = gt.tune(task, nights.path, 8, strategy="replay-func").tasks[0].config
+    for _ in range(6):
+        gt.tune(gt.FunctionTask("f", MANY, lambda c: (1 + c["a"]) / (c != winner)), nights.path, 0)
+    assert gt.tune(task, nights.path, 0).tasks[0].config == winner and nights.slower() == []
+
+
+def test_with_no_records_a_function_is_called_for_its_trials_alone():
+    calls = []
+    gt.tune(gt.FunctionTask("f", gt.Space({"a": [1, 2, 3]}), lambda config: calls.append(config["a"]) or 1.0))
+    assert sorted(calls) == [1, 2, 3]

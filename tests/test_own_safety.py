@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from own_kernels import SAXPY, X, Y, saxpy, tuned, written
-from support import Scale, assert_close, to_device
+from support import BODIES, Scale, assert_close, to_device
 
 import gputune as gt
 from gputune.backend import gpu
@@ -138,8 +138,6 @@ def test_records_follow_an_edit_to_a_config_that_never_led(tmp_path):
 
 
 def test_an_export_does_not_serve_a_template_that_was_edited_since(standin, tmp_path, monkeypatch):
-    from support import BODIES, Scale
-
     gt.tune(Scale("right"), tmp_path / "r.h5", 1, runner="cuda")
     gt.export(tmp_path / "r.h5", tmp_path / "k")
     standin(exports=[str(tmp_path / "k")])

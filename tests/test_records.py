@@ -28,12 +28,13 @@ def measure(config):
         print(config["a"], file=file)
     time.sleep(0.002)
     return 1.0 + config["a"]
-gt.tune(gt.FunctionTask(name, gt.Space({"a": range(5000)}), measure), path, int(trials), strategy="replay-func")
+task = gt.FunctionTask(name, gt.Space({"a": range(5000)}), measure, retime=False)
+gt.tune(task, path, int(trials), strategy="replay-func")
 """
 
 
 def tune(path, trials=10, **keywords):
-    return gt.tune(bowl_task(**keywords), path, trials, strategy="replay-func")
+    return gt.tune(bowl_task(retime=False, **keywords), path, trials, strategy="replay-func")
 
 
 def saved(path):

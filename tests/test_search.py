@@ -56,7 +56,7 @@ def test_replay_func_fills_rounds_up_to_the_budget():
 @pytest.mark.parametrize("strategy", [gt.Evolutionary, gt.ReplayFunc, gt.ReplayTrace])
 def test_post_processors_mend_and_reject(strategy):
     calls, steps = [], [lambda c: c | {"b": 6}, lambda c: c if c["a"] % 2 else None]
-    result = gt.tune(bowl_task(calls=calls), trials=50, strategy=strategy(post_processors=steps))
+    result = gt.tune(bowl_task(calls=calls, retime=False), trials=50, strategy=strategy(post_processors=steps))
     assert sorted(calls) == [(a, 6) for a in range(1, 21, 2)] and result.stop_reason == "exhausted"
     assert (
         "proposed no config"
@@ -96,7 +96,7 @@ def test_a_strategy_that_repeats_itself_cannot_loop_or_retry():
             told.append((config, seconds))
 
     calls, told = [], []
-    result = gt.tune(bowl_task(calls=calls), trials=100, strategy=Stuck())
+    result = gt.tune(bowl_task(calls=calls, retime=False), trials=100, strategy=Stuck())
     assert (
         calls == [(1, 1)] and result.stop_reason == "exhausted" and told == [({"a": 1, "b": 1}, bowl({"a": 1, "b": 1}))]
     )

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import gputune
 from gputune.backend import nvrtc
 from gputune.backend.gpu import GpuInfo
 from gputune.core.errors import Error, InputError
@@ -45,10 +46,13 @@ def _gpu_slot() -> tuple[Slot, threading.Lock]:
     return Slot("the GPU", functools.partial(claim_gpu, 0)), threading.Lock()
 
 
-def _run(packed: bytes, on_gpu: bool) -> tuple[Any, Exception | None, str]:
+def _run(packed: bytes, on_gpu: bool, version: str) -> tuple[Any, Exception | None, str]:
     """Failures are returned, as Dask would log each one that is raised."""
     from distributed import get_worker
 
+    if version != gputune.__version__:  # its checks and timings would be recorded as ours
+        address = get_worker().address
+        return None, Error(f"the worker {address} has gputune {gputune.__version__}, and this run {version}"), address
     with contextlib.ExitStack() as cleanup:
         if on_gpu:
             slot, one_at_a_time = _gpu_slot()
@@ -179,6 +183,7 @@ class ClusterPool:
                     _run,
                     packed,
                     on_gpu,
+                    gputune.__version__,
                     pure=False,
                     priority=2 * self._priority + priority,
                     fifo_timeout="0ms",  # or else Dask runs equal priorities newest first

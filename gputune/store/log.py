@@ -23,6 +23,7 @@ class RunLog:
 
     def __init__(self, destination: PathLike | None) -> None:
         self._file = None if destination is None else RecordFile(destination)
+        self.keeps_records = destination is not None
         self.earlier = self._file.open() if self._file else Table.of([])
         self._run = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}-{secrets.token_hex(3)}"
         self._last_time = float(self.earlier.columns["time"].max(initial=0))

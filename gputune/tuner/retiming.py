@@ -35,7 +35,9 @@ class Retimer:
         self._retimed: dict[TaskState, set[str]] = defaultdict(set)  # in this run
 
     def applies_to(self, state: TaskState) -> bool:
-        return state.function.retime is not False if state.function else bool(self._runner and self._runner.measures)
+        if state.function:  # by default for the gate's sake, which needs records
+            return self._run_log.keeps_records if state.function.retime is None else state.function.retime
+        return bool(self._runner and self._runner.measures)
 
     def confirm_winners(self, states: Sequence[TaskState], warn: bool = False) -> None:
         """The first pass is on every GPU, as the report judges each by its own history."""

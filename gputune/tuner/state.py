@@ -193,11 +193,12 @@ class TaskState:
         """
         keys = (self.contenders.keys() | self._timed_in_this_run) or self.outcomes.keys()
         timed = sorted((seconds, key) for key in keys if (seconds := self.outcomes[key].seconds) is not None)
-        eligible = self.outcomes if self.function else self.contenders
-        champions = [key for key in self._champions if key in eligible and self.outcomes[key].seconds is not None]
-        if not timed:  # all may have failed on one bad night; one that was ever wrong stays out
+        champions = [key for key in self._champions if key in self.contenders]
+        if self.function or not timed:  # they may have failed on bad nights; one that was ever wrong stays out
             failed = ((key, self.outcomes[key]) for key in self._champions)
-            champions = [key for key, outcome in failed if not is_final(outcome.failure, outcome.message)]
+            champions = [
+                key for key, outcome in failed if not (outcome.failure and is_final(outcome.failure, outcome.message))
+            ]
         return [config_from_key(key) for key in dict.fromkeys([*(key for _, key in timed[:count]), *champions])]
 
     def drop_reason(self) -> str | None:

@@ -64,7 +64,7 @@ class Task:
 class FunctionTask:
     """Any function of a config that returns seconds. An exception is a failed trial.
 
-    Each run measures its winner again, in a few calls. `retime=True` times its leaders as thoroughly as a kernel's,
+    A run with records measures its winner again. `retime=True` times its leaders as thoroughly as a kernel's,
     and `retime=False` makes no call beyond the trials.
     """
 
