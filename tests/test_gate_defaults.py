@@ -205,3 +205,10 @@ def test_with_no_records_a_function_is_called_for_its_trials_alone():
     calls = []
     gt.tune(gt.FunctionTask("f", gt.Space({"a": [1, 2, 3]}), lambda config: calls.append(config["a"]) or 1.0))
     assert sorted(calls) == [1, 2, 3]
+
+
+def test_a_functions_winner_gives_way_once_it_is_slow(tmp_path):
+    for first in (1, 10):
+        task = gt.FunctionTask("f", gt.Space({"a": [1, 2, 3]}), lambda c, first=first: first if c["a"] == 1 else c["a"])
+        [result] = gt.tune(task, tmp_path / "r.h5").tasks
+    assert (result.config, result.seconds) == ({"a": 2}, 2)

@@ -145,3 +145,27 @@ def test_an_export_does_not_serve_a_template_that_was_edited_since(standin, tmp_
     monkeypatch.setitem(BODIES, "right", "if (i < 100) y[i] = 3 * x[i];")
     with pytest.raises(gt.Error, match="no loaded export has a kernel"):
         gt.load(tmp_path / "k", "cuda", compile=False).bind(Scale("right"))
+
+
+def wrong_at_32(folder, blocks, **options):
+    source = "__global__ void k(float* y, const float* x) { int i = blockIdx.x * BLOCK + threadIdx.x; "
+    (folder / "k.cu").write_text(source + "y[i] = BLOCK == 32 ? x[i] : 2 * x[i]; }")
+    arguments = {"y": np.zeros(256, "f"), "x": np.arange(1, 257, dtype="f")}
+    sizes = {"grid": lambda c: max(1, 256 // c["BLOCK"]), "block": lambda c: c["BLOCK"]}
+    return gt.SourceKernel(folder / "k.cu", "k", {"BLOCK": blocks}, arguments, **sizes, **options)
+
+
+@pytest.mark.parametrize("default", [32, 1100])
+def test_configs_that_cannot_run_take_no_seat_in_the_vote(default, tmp_path):
+    kernel = wrong_at_32(tmp_path, [32, 64, 128, 256, *range(1100, 1140)], default={"BLOCK": default})
+    assert gt.tune(kernel, trials=44, runner="offline").tasks[0].config["BLOCK"] in (64, 128, 256)
+
+
+def test_a_default_that_was_outvoted_is_neither_run_nor_exported(tmp_path):
+    kernel, records = wrong_at_32(tmp_path, [32, 64, 128]), tmp_path / "r.h5"
+    gt.tune(gt.BroadcastAdd((8,), (8,)), records, 1, runner="offline")
+    assert gt.tune(kernel, records, 1, runner="offline").tasks[0].config is None
+    with pytest.raises(gt.Error, match="no kernel is left"):
+        gt.load(records, "offline").bind(kernel)
+    gt.export(records, tmp_path / "k", for_tasks=[kernel])
+    assert not list((tmp_path / "k").glob(f"{kernel.name}.*"))

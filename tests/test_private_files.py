@@ -59,6 +59,14 @@ def test_a_group_that_cannot_be_kept_gains_nothing(tmp_path, monkeypatch):
     assert stat.S_IMODE((tmp_path / "r.h5.journal").stat().st_mode) == 0o600
 
 
+def test_a_merged_file_has_its_most_private_sources_readers(seen, tmp_path):
+    for name, mode in (("a.h5", 0o644), ("b.h5", 0o400)):
+        RecordFile(tmp_path / name).open()
+        (tmp_path / name).chmod(mode)
+    gt.merge([tmp_path / "a.h5", tmp_path / "b.h5"], tmp_path / "all.h5")
+    assert stat.S_IMODE((tmp_path / "all.h5").stat().st_mode) == 0o600
+
+
 def test_a_private_export_and_a_new_cache_are_never_open(seen, tmp_path, monkeypatch):
     gt.tune(ADD, tmp_path / "r.h5", 1, runner="offline")
     (tmp_path / "k").mkdir(0o700)
@@ -72,7 +80,8 @@ def test_a_private_export_and_a_new_cache_are_never_open(seen, tmp_path, monkeyp
 def test_an_export_names_no_host_user_gpu_or_folder(flags, standin, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.cuh").write_text("__device__ int own() { return 1; }\n")
-    source = f'#include <cuda_fp16.h>\n#include "{tmp_path}/own.cuh"\n' + SAXPY
+    source = f'#include <cuda_fp16.h>\n#include "{tmp_path}/own.cuh"\n#include <cuda/atomic>\n' + SAXPY
+    source += "__global__ void asserts(int* x) { *x = cuda::atomic_ref<int>(*x).load(cuda::memory_order(x[1])); }\n"
     records, kernel = tmp_path / "r.h5", saxpy(tmp_path, source, blocks=[64], flags=flags)
     standin(replay_once=True)
     gt.tune(ADD, records, 1, runner="cuda")

@@ -9,7 +9,7 @@ from onnx_models import Builder
 from support import ADD, DENSE, Scale, assert_close, built_in, random_inputs
 
 import gputune as gt
-from gputune.core.kernel import FILE_FLAG
+from gputune.backend.nvrtc import WRITING_FLAG
 from gputune.store import hdf5
 from gputune.store.file import read_records
 from gputune.store.table import Table
@@ -84,7 +84,7 @@ def test_a_name_never_becomes_a_path(op, name, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda kernel: {"flags": ["--time=../outside"]}, "would open files"),
+        (lambda kernel: {"flags": ["-I/home"]}, "tuned with -I/home"),
         (lambda kernel: {"buffers": [each | {"alignment": "f()"} for each in kernel["buffers"]]}, "the alignment"),
         (lambda kernel: {"ranges": [["rows", 1, "f()"]]}, "rows must be a whole number"),
     ],
@@ -94,7 +94,10 @@ def test_flags_and_numbers_stay_what_they_are(change, cause, tmp_path):
         gt.export(rewritten(tmp_path / "r.h5", ADD, lambda kernel: kernel | change(kernel)), tmp_path / "k")
 
 
-def test_only_flags_with_files_are_refused():
+def test_only_flags_that_write_are_left_out(tmp_path):
+    flags = ["--std=c++17", f"--time={tmp_path}/outside"]
+    gt.export(rewritten(tmp_path / "r.h5", ADD, lambda kernel: kernel | {"flags": flags}), tmp_path / "k")
+    assert not list(tmp_path.glob("outside*"))
     usual = ["--use_fast_math", "-DTIME=pch", "-Xptxas=-O3,-dlcm=ca", "--ptxas-options=-v", "--no-source-include", "-G"]
-    with_files = ["-I/x", "--include-path=x", "-include", "--create-pch=x", "-Xptxas=-v,-o,x", "--fdevice-time-trace=x"]
-    assert [flag for flag in usual + with_files if FILE_FLAG.match(flag)] == with_files
+    with_files = ["--pch", "--create-pch=x", "-Xptxas=-v,-o,x", "--fdevice-time-trace=x"]
+    assert [flag for flag in usual + with_files if WRITING_FLAG.match(flag)] == with_files

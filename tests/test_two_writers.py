@@ -1,5 +1,6 @@
 """Two runs on a network folder, whose locks do not reach from one machine to the other."""
 
+import errno
 import fcntl
 import os
 import threading
@@ -13,9 +14,13 @@ from gputune.store.file import RecordFile
 from gputune.store.record import Record
 
 
-@pytest.fixture
-def file(tmp_path, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", lambda *args: None)
+@pytest.fixture(params=["grants all", "refuses all"])
+def file(request, tmp_path, monkeypatch):
+    def flock(*args):
+        if request.param == "refuses all":
+            raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
     file = RecordFile(tmp_path / "r.h5")
     file.open()
     return file

@@ -32,6 +32,9 @@ def cache_folder() -> Path:
         folder.mkdir(0o700, parents=True, exist_ok=True)  # it holds users' own sources
     except OSError as error:
         raise _unwritable(folder, error) from error
+    with contextlib.suppress(OSError):
+        if not os.environ.get("GPUTUNE_CACHE") and folder.stat().st_mode & 0o077:
+            folder.chmod(0o700)
     return folder
 
 

@@ -25,6 +25,8 @@ from gputune.core.trial import Failure, TrialError
 
 OLDEST = (12, 6)
 INSTALL = "pip install 'nvidia-cuda-nvrtc-cu12>=12.6'"
+# These change no instruction, and have the compiler write where a records file says.
+WRITING_FLAG = re.compile(r"\s*-+([a-z-]*pch|(fdevice-)?time|(Xptxas|ptxas-options).*\W-+(o|output\S*)\b)")
 HINTS = (
     ("open source file", "name its folder in `include`; if only host code needs it, put it inside #ifndef GPUTUNE"),
     (r'identifier "cuda[A-Z]|namespace "std" has no|namespace scope variable', "put host code inside #ifndef GPUTUNE"),
@@ -92,6 +94,10 @@ def architectures() -> list[int]:
     return list(found)
 
 
+def header_folders() -> list[Path]:
+    return includes.cuda_folders(Path(_library_path()))
+
+
 def compiler_name() -> str:
     return "NVRTC {}.{}".format(*version())
 
@@ -110,7 +116,7 @@ def build(kernel: Kernel, target: Target) -> Binary:
     """The kernel's cubin, from the cache if it is there, checked against the target's limits."""
     supporting_compiler(target)
     _require_launchable(kernel, target, None)
-    recipe = _expressions(kernel), () if kernel.is_built_in else includes.stand_ins()
+    recipe = _expressions(kernel), () if kernel.is_built_in else (includes.stand_ins(), header_folders())
     path = cache_path(".compiled", kernel.source, kernel.flags, target.arch, version(), recipe)
     if (stored := read_sealed(path)) is None:
         compiled = _compile(kernel, target.arch, "CUBIN")
@@ -177,13 +183,17 @@ def _texts(texts: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 def _compile(kernel: Kernel, arch: str, product: str) -> _Compiled:
     library, program = _library(), ctypes.c_void_p()
-    options = [*kernel.flags, f"--gpu-architecture={arch}", "--ptxas-options=-v"]
+    options = [
+        *(flag for flag in kernel.flags if not WRITING_FLAG.match(flag)),
+        f"--gpu-architecture={arch}",
+        "--ptxas-options=-v",
+    ]
     if version() >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache prints no ptxas figures
     headers = {} if kernel.is_built_in else includes.stand_ins()
     if headers:
         options += ["--pre-include=gputune_types.h"]
-        options += [f"--include-path={folder}" for folder in includes.cuda_folders(Path(_library_path()))]
+        options += [f"--include-path={folder}" for folder in header_folders()]
 
     def fetch(what: str) -> bytes:
         size = ctypes.c_size_t()

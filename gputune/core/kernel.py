@@ -17,9 +17,6 @@ from gputune.core.target import Target
 
 # CuPy adds -ftz=true to whatever it compiles, so every other path passes it too.
 FLAGS = ("--std=c++17", "-ftz=true")
-FILE_FLAG = re.compile(
-    r"\s*-+(I|(pre-)?include|[a-z-]*pch|(fdevice-)?time|(Xptxas|ptxas-options).*\W-+(o|output\S*|opt(f|ions-file))\b)"
-)
 USERS_FILE = "#define GPUTUNE 1\n"  # how the source of a SourceKernel starts
 INOUT = "inout"  # changed in place
 CONSTANT = "constant"  # copied to the __constant__ variable of its name
@@ -235,10 +232,6 @@ class Kernel:
             (identifier("a size's name", name), whole_number(name, low, 0), whole_number(name, high, 0))
             for name, low, high in values.get("ranges", ())
         )
-        if named := [flag for flag in values["flags"] if FILE_FLAG.match(flag)]:
-            raise InputError(
-                f"a stored kernel has the flag {shown(named[0])}, with which the compiler would open files"
-            )
         launches = []
         for launch in values["launches"]:
             scalars = dict(launch.get("scalars", ()))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,9 @@ from gputune.backend import nvrtc
 from gputune.core.errors import Error, InputError
 from gputune.core.files import PathLike, user_path
 from gputune.core.kernel import identifier
+from gputune.core.space import config_key
 from gputune.core.trial import DEFAULT, ESTIMATED, MEASURED, UNCHECKED, TrialError
+from gputune.core.versions import hashed_part
 from gputune.core.workload import Workload
 from gputune.deploy import folder, replacing
 from gputune.deploy.checks.generated import generated_probes
@@ -27,13 +30,15 @@ from gputune.deploy.model_files import WEIGHTS, model_files
 from gputune.graph.plan import Plan
 from gputune.store import hdf5
 from gputune.store.file import read_records
-from gputune.store.record import STOCK, VENDOR, Record
+from gputune.store.record import STOCK, VENDOR, Record, to_json
 from gputune.store.series import Series, all_series, best_series, not_outdated, on_one_device
 from gputune.store.table import Table
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import OPERATORS, workload_from_dict
 from gputune.templates.user import Template, UserKernel
 from gputune.tuner.task import Task, at_precision, task_list, tunable_of
+
+NAMING_FLAG = re.compile(r"(-G|--device-debug)$|-I|-+(pre-)?include")
 
 log = logging.getLogger("gputune")
 
@@ -85,7 +90,8 @@ def export(
     entries, claims = _covering(tasks, entries, leading)
     wrong, plan = list(wrong_rows(recorded)), None
     if wrong:
-        entries = [_not_wrong(entry, Catalog([entry], None, leading.target, wrong)) for entry in entries]
+        sound = (_not_wrong(entry, Catalog([entry], None, leading.target, wrong)) for entry in entries)
+        entries = list(filter(None, sound))
     if model is not None:
         from gputune.deploy.model_export import planned
 
@@ -166,10 +172,12 @@ def _covering(tasks: Sequence[Task], tuned: Sequence[Entry], leading: Series) ->
     return list(entries.values()), claims
 
 
-def _not_wrong(entry: Entry, catalog: Catalog) -> Entry:
+def _not_wrong(entry: Entry, catalog: Catalog) -> Entry | None:
     """Itself, or what takes its place if the records hold it as wrong on the export's GPU."""
-    if entry.workload["op"] not in OPERATORS:
-        return entry
+    if entry.workload["op"] not in OPERATORS:  # a user's winner has passed, and nothing can replace a user's default
+        own = to_json(entry.workload), config_key(entry.config), hashed_part(entry.template)
+        is_wrong = any((row.workload, row.config, hashed_part(row.template)) == own for row in catalog.wrong)
+        return None if is_wrong and entry.evidence == DEFAULT else entry
     operator = BuiltInKernel(workload_from_dict(entry.workload), catalog.target)
     first = catalog.find(operator)
     assert first is not None
@@ -219,13 +227,16 @@ def _report(entries: Sequence[Entry], chosen: Sequence[Series], measured_only: b
 def _built(entry: Entry, leading: Series) -> Entry:
     """Debugging information lists this machine's folders. That of lines can go, as it changes no instruction."""
     name, flags = [*entry.layers, entry.name][0], entry.kernel.flags
-    if {"-G", "--device-debug"} & set(flags):
+    if naming := [flag for flag in flags if NAMING_FLAG.match(flag)]:
         raise InputError(
-            f"{name} was tuned with -G, which would put this machine's folders in the export; tune without"
+            f"{name} was tuned with {naming[0]}, which would put this machine's folders in the export; tune without"
         )
     flags = tuple(flag for flag in flags if flag not in ("-lineinfo", "--generate-line-info"))
     try:
         binary = nvrtc.build(replace(entry.kernel, flags=flags), leading.target)
-        return replace(entry, kernel=binary.linked(entry.kernel), cubin=binary.cubin)
+        cubin = binary.cubin
+        for path in map(os.fsencode, nvrtc.header_folders()):  # the asserts in CUDA's headers name their files
+            cubin = cubin.replace(path, b"/" * len(path))
+        return replace(entry, kernel=binary.linked(entry.kernel), cubin=cubin)
     except TrialError as error:
         raise Error(f"the kernel of {name} does not build for {leading.target.name}: {error}") from error

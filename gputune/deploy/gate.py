@@ -47,7 +47,7 @@ class Gate:
     def first_sound(
         self, name: str, tunable: Tunable | None, matches: Iterable[Match], signature: Signature | None = None
     ) -> tuple[Match, Launcher]:
-        failures, here = [], self._catalog.device
+        failures, here = [], self._catalog.device or "the CPU"
         report = "" if isinstance(tunable, UserKernel) else f" {REPORT}"
         for match in matches:
             if not (verdict := self._known(tunable, match)) or verdict == PASSED:

@@ -73,12 +73,11 @@ def _library(
             raise Error(
                 f'target is {target}, but the current GPU is {gpu.info.name}; runner "offline" takes any target'
             )
-        catalog = Catalog(
-            entries, gpu.info.name, gpu.info.target, [row for row in wrong if row.device == gpu.info.name]
-        )
+        catalog = Catalog(entries, gpu.info.name, gpu.info.target, wrong)
         return Library(KernelLoader(catalog, gpu, strict, compile))
     only_target = target is None and len({entry.target.name for entry in entries}) == 1
-    catalog = Catalog(entries, None, entries[0].target if only_target else find_target(target))
+    chosen = entries[0].target if only_target else find_target(target)
+    catalog = Catalog(entries, None, chosen, [row for row in wrong if row.device == chosen.name])
     return Library(KernelLoader(catalog, None, strict, compile))
 
 

@@ -64,7 +64,7 @@ class Stored(Template):
 class Catalog:
     """`device` is None offline, where every record for the target counts as this device's.
 
-    `wrong` has this device's rows. With `is_growing`, as for an export, the kinds of layer that the entries lack get
+    With `is_growing`, as for an export, the kinds of layer that the entries lack get
     default kernels too.
     """
 
@@ -168,10 +168,16 @@ class Catalog:
                 yield replace(match, serves=first.serves)
 
     def recorded_fault(self, tunable: Tunable, match: Match) -> str | None:
-        """What the records hold against that kernel on this device."""
+        """What the records hold against that kernel on this device.
+
+        On a GPU, what the CPU found counts only for a user's kernel that has no reference to be checked against.
+        """
+        unchecked = isinstance(tunable, UserKernel) and not tunable.has_reference and match.evidence != MEASURED
+        devices = (self.device, self.target.name) if unchecked else (self.device,)
         for row in self._wrong.get((to_json(tunable.identity), config_key(match.config)), ()):
             is_current = not match.template_changed and tunable.is_unchanged(row.template, match.config)
-            if is_current or (match._entry and match._entry.template == row.template):
+            is_same = is_current or (match._entry and match._entry.template == row.template)
+            if is_same and (self.device is None or row.device in devices):
                 return f"when it was tuned, {row.message}"
         return None
 

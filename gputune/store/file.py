@@ -1,13 +1,14 @@
 """Reading, appending to and merging record files."""
 
 import os
+import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gputune.core.errors import Error, InputError
-from gputune.core.files import PathLike, replace_file, user_path
+from gputune.core.files import PathLike, copy_access, replace_file, user_path
 from gputune.store import hdf5, journal, lock
 from gputune.store.record import Record
 from gputune.store.table import Table
@@ -87,10 +88,16 @@ class RecordFile:
 
 def merge(sources: Iterable[PathLike], output: PathLike) -> None:
     """Add the records of `sources` to `output`, which is created if need be. Merging again changes nothing."""
-    merged = Table.of([])
-    for source in path_list("sources", sources, at_least=1):
+    merged, paths, file = Table.of([]), path_list("sources", sources, at_least=1), RecordFile(output)
+    for source in paths:
         merged.absorb(read_records(source))
-    RecordFile(output).publish(merged)
+    is_new = not os.path.exists(file.path)  # noqa: PTH110
+    file.open()
+    if is_new:  # while it is empty, it gets the readers of the most private source
+        with suppress(OSError):  # the file system has no modes
+            copy_access(min(paths, key=lambda path: (path.stat().st_mode & 0o044).bit_count()), file.path)
+            file.path.chmod(file.path.stat().st_mode | stat.S_IWUSR)
+    file.publish(merged)
 
 
 def path_list(name: str, paths: Iterable[PathLike] | PathLike, at_least: int = 0) -> list[Path]:

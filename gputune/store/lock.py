@@ -1,9 +1,10 @@
 """One writer at a time for a record file, also on a network folder whose locks do not reach other machines."""
 
+import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,12 @@ def writing(records: Path) -> Iterator[Callable[[], None]]:
             raise Error(f"cannot write records {records}: another run took over, as this one stood still for too long")
 
     try:
-        with FileLock(locked, LOCK_SECONDS, **mode):
+        with ExitStack() as held:
+            try:
+                held.enter_context(FileLock(locked, LOCK_SECONDS, **mode))
+            except OSError as error:
+                if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS):
+                    raise
             found = _identity(path)
             try:
                 marker.acquire()
@@ -43,6 +49,7 @@ def writing(records: Path) -> Iterator[Callable[[], None]]:
                 for each in (locked, path):
                     with suppress(OSError):  # there are no records yet, or it is another writer's
                         copy_access(records, each)
+                        each.chmod(each.stat().st_mode | stat.S_IWUSR)
                 yield require_ours
             finally:
                 marker.release()

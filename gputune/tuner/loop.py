@@ -24,6 +24,7 @@ from gputune.tuner.retries import retry
 from gputune.tuner.state import TaskState
 
 GIVE_UP_BLOCKED = 16  # trials in a row that found too little free memory
+RETRY_SHARE = 0.5  # of the time that is left
 RETIME_SHARE = 0.1  # of a time limit, at most, is kept for timing the leaders again
 RETIME_SECONDS = 3  # for each task
 
@@ -92,7 +93,8 @@ class TuningLoop:
         noisy = {state: len(state.outcomes) for state in states if retimer.applies_to(state)}
         rechecked = [state for state in states if state.outdated and state.contenders]
         retimer.confirm_winners(list(dict.fromkeys([*noisy, *rechecked])), warn=True)
-        self.recovered = retry(states, self.runner, self.run_log, self._deadline)
+        until = time.monotonic() + RETRY_SHARE * (self._deadline - time.monotonic())
+        self.recovered = retry(states if self.limits.budget != 0 else [], self.runner, self.run_log, until)
         for state in self.states:
             self._review(state)
         self._unstarted.extend(state for state in self._open_states() if not state.outcomes)

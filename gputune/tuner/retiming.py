@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from gputune.core.space import Config, config_key
+from gputune.core.space import Config, config_from_key, config_key
 from gputune.core.trial import Failure, Outcome
 from gputune.runner.base import Outcomes, Runner
 from gputune.store.log import RunLog
@@ -17,6 +17,7 @@ from gputune.tuner.state import TaskState
 
 LEADERS = 3  # side by side
 PASSES = 16
+CLEARLY = 1.25  # more than the luck of the best among many trials
 FUNCTIONS_SHARE = 1 / 3  # of the time that is left, for one pass over them
 
 log = logging.getLogger("gputune")
@@ -49,11 +50,16 @@ class Retimer:
             states = list(unsure)
 
     def _unsure(self, state: TaskState, is_first: bool) -> list[Config]:
-        """What the next pass times. By default a function spares its calls for its winner, and its best ever."""
+        """What the next pass times. By default a function spares its calls for its winner and its best ever,
+        unless the winner has become clearly slower than another config was."""
         retimed = self._retimed[state]
         if state.function and not state.function.retime:
             wanted = {config_key(config): config for config in state.leaders(1)[:1] + state.leaders(0)[:1]}
-            return [config for key, config in wanted.items() if key not in retimed and state.winner not in retimed]
+            if state.best is None or state.winner not in retimed:
+                return [config for key, config in wanted.items() if key not in retimed]
+            others = ((o.seconds, key) for key, o in state.outcomes.items() if o.seconds and key not in retimed)
+            seconds, key = min(others, default=(state.best, ""))
+            return [config_from_key(key)] if CLEARLY * seconds < state.best and len(retimed) < LEADERS else []
         leaders = state.leaders(LEADERS)
         return leaders if leaders and (is_first or config_key(leaders[0]) not in retimed) else []
 

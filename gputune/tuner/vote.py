@@ -1,5 +1,7 @@
 """A user's kernel that has no reference is held to the output that most of its configs give."""
 
+import contextlib
+import itertools
 import logging
 import math
 import random
@@ -7,8 +9,10 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from gputune.core.errors import InputError
+from gputune.core.kernel import launch_problem
 from gputune.core.space import Config, config_key
-from gputune.core.trial import TrialError
+from gputune.core.trial import Failure, TrialError
 from gputune.runner.base import Runner
 from gputune.runner.user_checks import Outputs, are_alike
 from gputune.search.protocol import hashable
@@ -16,6 +20,8 @@ from gputune.templates.user import UserKernel
 from gputune.tuner.result import why_none_works
 
 PANELS = (5, 15)  # so many configs vote; the second number unless all of the first give one output
+MOST_ASKED = 64
+MOST_DRAWN = 1024
 
 log = logging.getLogger("gputune")
 
@@ -53,9 +59,10 @@ def hold_vote(tunable: UserKernel, runner: Runner, excused: Collection[str], dea
     vote, voters = Vote(), _voters(tunable)
     voters = [config for config in voters if config_key(config) not in excused] or voters[:1]
     camps: list[tuple[Outputs, list[Config]]] = []
-    for start, end in zip((0, *PANELS), PANELS, strict=False):
-        futures = [runner.outputs(tunable, config) for config in voters[start:end]]
-        for config in voters[start:end]:
+    while voters and (seats := _open_seats([len(camp) for _, camp in camps], vote)) > 0:
+        batch, voters = voters[:seats], voters[seats:]
+        futures = [runner.outputs(tunable, config) for config in batch]
+        for config in batch:
             try:
                 outputs = futures.pop(0).result(None if deadline == math.inf else deadline - time.monotonic())
             except TrialError as error:
@@ -67,18 +74,31 @@ def hold_vote(tunable: UserKernel, runner: Runner, excused: Collection[str], dea
                 camp.append(config)
             else:
                 camps.append((outputs, [config]))
-        if [len(camp) for _, camp in camps] == [end] or (vote.is_blind and not camps):
-            break
     vote.camps = sorted((camp for _, camp in camps), key=len, reverse=True)
     if vote.majority and vote.outvoted:
         log.warning("The configs of %s disagree: %s. The majority's output is taken as right.", tunable.name, vote)
     return vote
 
 
+def _open_seats(sizes: Sequence[int], vote: Vote) -> int:
+    """A config that fails is replaced, until as many as a whole panel have failed on the device."""
+    costly = sum(error.failure not in (Failure.COMPILE, Failure.LAUNCH) for _, error in vote.failed)
+    if vote.is_blind and not sizes:
+        return 0
+    return min(PANELS[len(sizes) > 1] - sum(sizes), PANELS[1] - costly)
+
+
 def _voters(tunable: UserKernel) -> Sequence[Config]:
-    """The same in every run, and spread over the space."""
-    space, rng, most = tunable.space(), random.Random(0), PANELS[-1]
+    """The same in every run, and spread over the configs that can be launched."""
+
+    def can_launch(config: Config) -> bool:
+        with contextlib.suppress(InputError):
+            return launch_problem(tunable.render(config), tunable.target) is None
+        return False
+
+    space, rng, most = tunable.space(), random.Random(0), MOST_DRAWN
     listed = space.configs()
     drawn = rng.sample(listed, min(most, len(listed))) if listed else [space.sample(rng) for _ in range(most)]
     configs = [tunable.default(), *(config for config in drawn if config is not None)]
-    return list({hashable(config): config for config in configs}.values())[:most]
+    distinct = {hashable(config): config for config in configs}.values()
+    return list(itertools.islice(filter(can_launch, distinct), MOST_ASKED)) or configs[:1]
