@@ -67,10 +67,10 @@ def test_judging_a_function_takes_few_calls(tmp_path, trials, more):
         assert len(calls) == expected
 
 
-def test_a_slow_function_is_called_three_times_more(monkeypatch):
+def test_a_slow_function_is_called_three_times_more(monkeypatch, tmp_path):
     calls = []
     monkeypatch.setattr(time, "monotonic", lambda: 60.0 * len(calls))
-    gt.tune(gt.FunctionTask("f", MANY, lambda c: calls.append(c) or 60), strategy="replay-func")
+    gt.tune(gt.FunctionTask("f", MANY, lambda c: calls.append(c) or 60), tmp_path / "r.h5", strategy="replay-func")
     assert len(calls) == 128 + functions.FEWEST_SAMPLES
 
 
