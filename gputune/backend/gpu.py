@@ -171,11 +171,15 @@ class Gpu(Device):
     def holds(self, array: DeviceArray | Array) -> bool:
         return isinstance(array, self.cupy.ndarray)
 
+    def build(self, kernel: Kernel) -> nvrtc.Binary:
+        """A GPU that is newer than NVRTC gets PTX, which its driver compiles."""
+        is_newer = self.info.target.capability > max(nvrtc.architectures())
+        return nvrtc.build_ptx(kernel) if is_newer else nvrtc.build(kernel, self.info.target)
+
     def load(self, kernel: Kernel, cubin: Path | None = None) -> Launcher:
         """CuPy remembers modules by path: never reuse one for other contents."""
         if cubin is None:
-            newer = self.info.target.capability > max(nvrtc.architectures())
-            binary = nvrtc.build_ptx(kernel) if newer else nvrtc.build(kernel, self.info.target)
+            binary = self.build(kernel)
             cubin, kernel = binary.file(kernel), binary.linked(kernel)
         module = self.cupy.RawModule(path=str(cubin))
         functions = {launch.entry: module.get_function(kernel.symbol(launch.entry)) for launch in kernel.launches}

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 
-from gputune.backend import nvrtc
 from gputune.backend.gpu import PER_THREAD_STREAM, Gpu
 from gputune.core.kernel import DeviceArray, Kernel, Launch, Launcher
 
@@ -11,8 +10,7 @@ from gputune.core.kernel import DeviceArray, Kernel, Launch, Launcher
 def for_each_stream(gpu: Gpu, kernel: Kernel, cubin: bytes | None, for_graphs: Launcher) -> Launcher:
     """No module can be loaded during a capture, so graphs get one that is loaded already."""
     if cubin is None:
-        is_newer = gpu.info.target.capability > max(nvrtc.architectures())
-        binary = nvrtc.build_ptx(kernel) if is_newer else nvrtc.build(kernel, gpu.info.target)
+        binary = gpu.build(kernel)
         kernel, cubin = binary.linked(kernel), binary.cubin
     launchers: dict[tuple[int, int], Launcher] = {}
 

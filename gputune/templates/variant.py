@@ -103,7 +103,7 @@ class Variant(ABC):
             if config[knob] not in values:
                 return f"{knob} must be one of {list(values)}"
         for rule in self.rules():
-            given = {knob: config[knob] for knob in _parameters(rule, knobs)}
+            given = {knob: config[knob] for knob in knobs_of(rule, knobs)}
             if not rule(**given):
                 return f"{given} is not possible for this layer on {self.target.name}"
         return None
@@ -111,7 +111,7 @@ class Variant(ABC):
 
 def combinations(knobs: Mapping[str, Sequence[Any]], rules: Iterable[Rule]) -> list[Config]:
     """The configs that pass. Each rule is applied as soon as its knobs have values, which cuts whole branches."""
-    waiting = [(rule, _parameters(rule, knobs)) for rule in rules]
+    waiting = [(rule, knobs_of(rule, knobs)) for rule in rules]
     configs: list[Config] = [{}]
     bound = set()
     for knob, values in knobs.items():
@@ -133,7 +133,7 @@ def widest(run: int, most: int) -> int:
     return min(run & -run, most)
 
 
-def _parameters(rule: Rule, knobs: Collection[str]) -> tuple[str, ...]:
+def knobs_of(rule: Rule, knobs: Collection[str]) -> tuple[str, ...]:
     names = rule.__code__.co_varnames[: rule.__code__.co_argcount]
     if not names or not all(name in knobs for name in names):
         raise TypeError(f"the rule {rule.__qualname__} takes {list(names)}, but the knobs are {', '.join(knobs)}")

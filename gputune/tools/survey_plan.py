@@ -1,6 +1,5 @@
 """The kernels that `doctor --kernels` runs: each variant in each type and form, in configs that reach its parts."""
 
-import inspect
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +20,7 @@ from gputune.templates.ops.dense import Dense
 from gputune.templates.ops.matmul import Matmul
 from gputune.templates.ops.norm import Norm
 from gputune.templates.ops.pool2d import Pool2d
-from gputune.templates.variant import Variant
+from gputune.templates.variant import Variant, knobs_of
 
 TYPES = (*DTYPES, TF32.name)
 DRAWS = 24  # of which the config that reaches most is kept
@@ -114,7 +113,7 @@ def _parts(knobs: Mapping[str, Sequence[Any]], config: Config) -> set[Part]:
 def _draws(variant: Variant, reached: set[Part], rng: random.Random) -> Iterator[Config]:
     """Valid configs that fit their registers, knob by knob, with a leaning towards what has not been reached."""
     knobs, left = variant.knobs(), DRAWS
-    rules = [(rule, list(inspect.signature(rule).parameters)) for rule in variant.rules()]
+    rules = [(rule, knobs_of(rule, knobs)) for rule in variant.rules()]
     due = {knob: [each for each in rules if max(each[1], key=list(knobs).index) == knob] for knob in knobs}
     for _ in range(100 * DRAWS):
         config: Config = {}
