@@ -15,6 +15,7 @@ import gputune as gt
 from gputune.backend.cache import cache_folder
 from gputune.store.file import RecordFile
 from gputune.store.record import Record
+from gputune.tools.report.privacy import write_page
 
 
 @pytest.fixture
@@ -65,6 +66,17 @@ def test_a_merged_file_has_its_most_private_sources_readers(seen, tmp_path):
         (tmp_path / name).chmod(mode)
     gt.merge([tmp_path / "a.h5", tmp_path / "b.h5"], tmp_path / "all.h5")
     assert stat.S_IMODE((tmp_path / "all.h5").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("modes", [(0o604, 0o640), (0o640, 0o604)])
+def test_what_only_a_group_may_read_is_not_opened_to_everybody(modes, tmp_path):
+    sources = [tmp_path / "a.h5", tmp_path / "b.h5"]
+    for source, mode in zip(sources, modes, strict=True):
+        RecordFile(source).open()
+        source.chmod(mode)
+    gt.merge(sources, tmp_path / "all.h5")
+    write_page(tmp_path / "all.html", "<!doctype html>", sources)
+    assert [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("all.h5", "all.html")] == [0o640, 0o640]
 
 
 def test_a_private_export_and_a_new_cache_are_never_open(seen, tmp_path, monkeypatch):

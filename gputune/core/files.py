@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -29,12 +30,12 @@ def typed_path(name: str, value: object, resolve: bool = False) -> Path:
         raise InputError(f"{name} {os.fspath(value)!r} leads nowhere: {error}") from error
 
 
-def replace_file(path: Path, data: bytes, temporary: Path | None = None) -> None:
-    """Swap in new contents atomically and durably, for the same readers."""
+def replace_file(path: Path, data: bytes, temporary: Path | None = None, like: Path | None = None) -> None:
+    """Swap in new contents atomically and durably, for the same readers or for those of `like`."""
     temporary = temporary or path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         temporary.unlink(missing_ok=True)
-        with open_like(temporary, "xb", path) as file:
+        with open_like(temporary, "xb", like or path) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -54,6 +55,11 @@ def open_like(path: Path, mode: str, model: Path, buffering: int = -1) -> IO[byt
         return descriptor
 
     return open(path, mode, buffering, opener=opener if model.exists() else None)
+
+
+def most_private(paths: Iterable[Path]) -> Path:
+    """The first of those with the fewest readers. A group is fewer than everybody else."""
+    return min(paths, key=lambda path: ((mode := path.stat().st_mode) & stat.S_IROTH, mode & stat.S_IRGRP))
 
 
 def copy_access(model: Path, path: Path) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gputune.core.errors import Error, InputError
-from gputune.core.files import PathLike, copy_access, replace_file, user_path
+from gputune.core.files import PathLike, copy_access, most_private, replace_file, user_path
 from gputune.store import hdf5, journal, lock
 from gputune.store.record import Record
 from gputune.store.table import Table
@@ -95,7 +95,7 @@ def merge(sources: Iterable[PathLike], output: PathLike) -> None:
     file.open()
     if is_new:  # while it is empty, it gets the readers of the most private source
         with suppress(OSError):  # the file system has no modes
-            copy_access(min(paths, key=lambda path: (path.stat().st_mode & 0o044).bit_count()), file.path)
+            copy_access(most_private(paths), file.path)
             file.path.chmod(file.path.stat().st_mode | stat.S_IWUSR)
     file.publish(merged)
 

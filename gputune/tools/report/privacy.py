@@ -1,12 +1,11 @@
 """A report gets passed around, so it names no host, GPU or folder, and its file is as private as the records."""
 
 import re
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from gputune.core.errors import Error, InputError
-from gputune.core.files import open_like
+from gputune.core.files import most_private, replace_file
 from gputune.store.table import Table
 
 FOLDERS = re.compile(r"(?<![\w.)\]/])(?:~[\w.-]*|\.\.?)?(?:/[^\s/'\",:;()]+)+/")
@@ -38,18 +37,12 @@ def without_folders(text: str) -> str:
 
 def write_page(page: Path, html: str, records: Sequence[Path]) -> None:
     """It replaces only a page, and takes its readers from the most private of that and the records."""
-    temporary = page.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         models = [*records, page] if page.exists() else records
         if page.suffix in (".h5", ".hdf5") or (page.exists() and not _may_be_replaced(page)):
             raise InputError(f"the report would overwrite {page}, which is no report; name an .html file")
         page.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open_like(temporary, "xb", min(models, key=lambda path: path.stat().st_mode & 0o044)) as file:
-                file.write(html.encode())
-            temporary.replace(page)
-        finally:
-            temporary.unlink(missing_ok=True)
+        replace_file(page, html.encode(), like=most_private(models))
     except OSError as error:
         raise Error(f"cannot write the report {page}: {error.strerror}") from error
 
