@@ -14,8 +14,8 @@ import gputune as gt
 from gputune.backend import nvrtc
 from gputune.backend.gpu import Gpu, has_nvidia_device
 from gputune.core.target import TARGETS
-from gputune.deploy.arrays import ArrayLibraries
-from gputune.deploy.call import BoundKernel, Program
+from gputune.library.arrays import ArrayLibraries
+from gputune.library.call import BoundKernel, Program
 from gputune.templates.built_in import BuiltInKernel
 
 WORKLOAD = gt.Dense((8, 64), (64, 64), bias=True)

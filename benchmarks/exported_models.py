@@ -125,7 +125,7 @@ def report(name: str, case: Case, path: Path, records: Path, folder: Path) -> No
     from c_model import run_in_c
     from onnx_models import onnx_runtime
 
-    from gputune.deploy.folder import read_folder
+    from gputune.exports.folder import read_folder
 
     gt.export(records, folder, model=path, shapes=case.shapes)
     plan = read_folder(folder).plan

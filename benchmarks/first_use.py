@@ -16,8 +16,8 @@ import gputune as gt
 from gputune.backend import nvrtc
 from gputune.backend.gpu import Gpu
 from gputune.core.target import TARGETS
-from gputune.deploy import gate
-from gputune.deploy.checks.probe import operator_probes
+from gputune.library import first_use as gate
+from gputune.library.checks.probe import operator_probes
 from gputune.templates.built_in import BuiltInKernel
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import gputune as gt
-from gputune.deploy.folder import read_folder
+from gputune.exports.folder import read_folder
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from onnx_models import most_live_bytes

@@ -14,7 +14,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gputune as gt
-from gputune.deploy.gate import Gate
+from gputune.library.first_use import Gate
 
 SIDE, TOKENS = 64, 8
 # These move no data.

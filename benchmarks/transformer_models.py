@@ -15,7 +15,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import gputune as gt
-from gputune.graph.plan import LaunchStep
+from gputune.plan.plan import LaunchStep
 
 LENGTHS = (*range(1, 14), 15, 16, 17, 21, 26, 31, 32)
 PROMPT = "The capital of France"

@@ -10,7 +10,7 @@ from gputune.backend import nvrtc
 from gputune.backend.gpu import Gpu, count_gpus
 from gputune.core.target import TARGETS
 from gputune.core.trial import TrialError
-from gputune.deploy.entry import Entry
+from gputune.library.entry import Entry
 from gputune.runner.check import check_kernel
 from gputune.store.file import read_records
 from gputune.store.series import all_series, best_series

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from gputune.api.library import load as load
     from gputune.core.errors import Error as Error
     from gputune.core.kernel import Buffer as Buffer
     from gputune.core.kernel import Kernel as Kernel
     from gputune.core.kernel import Launch as Launch
     from gputune.core.ranges import Range as Range
     from gputune.core.space import Space as Space
-    from gputune.deploy.exporting import export as export
-    from gputune.deploy.gate import CheckWarning as CheckWarning
-    from gputune.deploy.library import load as load
-    from gputune.deploy.loader import UntunedWarning as UntunedWarning
-    from gputune.deploy.quantized import quantize as quantize
+    from gputune.exports.exporting import export as export
     from gputune.frontend import load_tasks as load_tasks
-    from gputune.frontend.task_writer import save_tasks as save_tasks
+    from gputune.frontend.layers.writer import save_tasks as save_tasks
+    from gputune.library.first_use import CheckWarning as CheckWarning
+    from gputune.library.loader import UntunedWarning as UntunedWarning
+    from gputune.library.quantized import quantize as quantize
     from gputune.rotor.chains import stages_from_records as stages_from_records
     from gputune.rotor.plan import Stage as Stage
     from gputune.rotor.plan import plan_checkpoints as plan_checkpoints
@@ -46,14 +46,14 @@ if TYPE_CHECKING:
 # Imported on first use, so that a service which only calls kernels never loads the search.
 _EXPORTS = {
     "rotor.chains": ("stages_from_records",),
-    "deploy.exporting": ("export",),
-    "deploy.gate": ("CheckWarning",),
-    "deploy.library": ("load",),
-    "deploy.loader": ("UntunedWarning",),
-    "deploy.quantized": ("quantize",),
+    "exports.exporting": ("export",),
+    "library.first_use": ("CheckWarning",),
+    "api.library": ("load",),
+    "library.loader": ("UntunedWarning",),
+    "library.quantized": ("quantize",),
     "core.errors": ("Error",),
     "frontend": ("load_tasks",),
-    "frontend.task_writer": ("save_tasks",),
+    "frontend.layers.writer": ("save_tasks",),
     "core.kernel": ("Buffer", "Kernel", "Launch"),
     "rotor.plan": ("Stage", "plan_checkpoints"),
     "search.evolutionary": ("Evolutionary",),

@@ -16,9 +16,9 @@ import numpy as np
 
 from gputune.backend.cache import load_library
 from gputune.backend.host import device
-from gputune.deploy.checks.verdicts import code_digest
-from gputune.deploy.folder import read_folder
-from gputune.graph.plan import value_of
+from gputune.exports.folder import read_folder
+from gputune.library.checks.verdicts import code_digest
+from gputune.plan.plan import value_of
 
 DATA = Path(__file__).parent / "data"
 SANITIZERS = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

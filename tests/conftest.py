@@ -105,7 +105,7 @@ def cli(capsys):
 @pytest.fixture
 def plans(monkeypatch):
     """Those that models are given from here on."""
-    from gputune.deploy.planning import Network
+    from gputune.library.planning import Network
 
     made, plan = [], Network.plan
     monkeypatch.setattr(Network, "plan", lambda *args: made.append(plan(*args)) or made[-1])

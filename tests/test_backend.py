@@ -8,7 +8,7 @@ import warnings
 import pytest
 
 import gputune as gt
-from gputune.deploy.gate import Gate
+from gputune.library.first_use import Gate
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 from gputune.frontend import torch_calls  # noqa: E402
-from gputune.frontend.torch_fast_paths import _attention  # noqa: E402
+from gputune.frontend.torch.fast_paths import _attention  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 

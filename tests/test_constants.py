@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 import gputune as gt
-from gputune.graph.generated import OPERATORS
+from gputune.plan.generated import OPERATORS
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 from onnx_models import Builder  # noqa: E402
 
-from gputune.frontend.onnx_graph import OnnxModel  # noqa: E402
-from gputune.frontend.onnx_lowering import LOWERED  # noqa: E402
+from gputune.frontend.onnx.lowering import LOWERED  # noqa: E402
+from gputune.frontend.onnx.model import OnnxModel  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 

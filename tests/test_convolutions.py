@@ -5,8 +5,8 @@ import pytest
 
 import gputune as gt
 from gputune.core.errors import InputError
-from gputune.frontend.onnx_graph import OnnxModel
-from gputune.graph.fusion import fuse
+from gputune.frontend.onnx.model import OnnxModel
+from gputune.graph.passes.fusion import fuse
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

@@ -14,12 +14,12 @@ import gputune as gt
 from gputune.backend import nvrtc
 from gputune.core.kernel import ARRIVALS
 from gputune.core.target import TARGETS
-from gputune.deploy.entry import Entry
-from gputune.deploy.folder import kernel_files, read_folder
-from gputune.deploy.launcher import launcher_files
-from gputune.deploy.model_files import WEIGHTS, model_files, read_plan
-from gputune.deploy.replacing import write_folder
-from gputune.graph.plan import Call, Place, Plan, Port, Route
+from gputune.exports.c.launcher import launcher_files
+from gputune.exports.folder import kernel_files, read_folder
+from gputune.exports.model_files import WEIGHTS, model_files, read_plan
+from gputune.exports.replacing import write_folder
+from gputune.library.entry import Entry
+from gputune.plan.plan import Call, Place, Plan, Port, Route
 
 ODD = 'a "%s"??/ */ \\ é prefix'
 TABLE, BIAS = np.random.default_rng(0).standard_normal((2, 10, 8), np.float32)

@@ -14,8 +14,8 @@ from support import BODIES, DENSE, Scale, assert_close, built_in, random_inputs,
 import gputune as gt
 from gputune.backend.gpu import Gpu, import_cupy
 from gputune.core.target import TARGETS
-from gputune.deploy.checks.on_gpu import run_probe
-from gputune.deploy.checks.probe import operator_probes
+from gputune.library.checks.on_gpu import run_probe
+from gputune.library.checks.probe import operator_probes
 from gputune.store.file import read_records
 from gputune.store.series import all_series
 from gputune.templates.built_in import BuiltInKernel

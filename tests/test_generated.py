@@ -10,7 +10,7 @@ import pytest
 import gputune as gt
 from gputune.backend import nvrtc
 from gputune.core.target import TARGETS
-from gputune.graph import arena
+from gputune.plan import arena
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

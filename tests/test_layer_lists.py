@@ -4,7 +4,7 @@ import pytest
 from support import ROOT
 
 import gputune as gt
-from gputune.frontend import spreadsheet
+from gputune.frontend.layers import spreadsheet
 
 CLEAN = (ROOT / "examples/layers.csv").read_text()
 EXPECTED = [

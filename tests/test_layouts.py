@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import gputune as gt
-from gputune.frontend.onnx_graph import OnnxModel
-from gputune.graph.fusion import fuse
-from gputune.graph.layouts import in_nchw
+from gputune.frontend.onnx.model import OnnxModel
+from gputune.graph.passes.fusion import fuse
+from gputune.graph.passes.layouts import in_nchw
 from gputune.graph.tasks import graph_tasks
 
 pytest.importorskip("onnx")

@@ -7,7 +7,7 @@ import pytest
 
 import gputune as gt
 from gputune.core.errors import InputError
-from gputune.frontend.onnx_graph import OnnxModel
+from gputune.frontend.onnx.model import OnnxModel
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -15,7 +15,7 @@ pytest.importorskip("onnxruntime")
 from onnx_models import onnx_runtime  # noqa: E402
 from torch_models import Function, UNet  # noqa: E402
 
-from gputune.frontend.torch_onnx import module_to_onnx  # noqa: E402
+from gputune.frontend.torch.exported import module_to_onnx  # noqa: E402
 
 nn = torch.nn
 

@@ -6,10 +6,10 @@ import pytest
 from support import assert_close, built_in, to_device
 
 import gputune as gt
-from gputune.deploy.execution import Execution
-from gputune.deploy.model import Model
-from gputune.deploy.planning import Network
-from gputune.graph.generated import OPERATORS
+from gputune.library.planning import Network
+from gputune.plan.generated import OPERATORS
+from gputune.runtime.execution import Execution
+from gputune.runtime.model import Model
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

@@ -12,7 +12,7 @@ onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 from onnx_models import Builder, onnx_runtime  # noqa: E402
 
-from gputune.frontend.onnx_graph import OnnxModel  # noqa: E402
+from gputune.frontend.onnx.model import OnnxModel  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 

@@ -13,8 +13,8 @@ from gputune.core.activation import ACTIVATIONS
 from gputune.core.analytic import Work
 from gputune.core.target import TARGETS
 from gputune.core.workload import Workload
-from gputune.graph import generated
-from gputune.graph.generated.operator import Call, scalar
+from gputune.plan import generated
+from gputune.plan.generated.operator import Call, scalar
 from gputune.runner import jobs
 from gputune.runner.options import RunnerOptions
 from gputune.templates.ops import OPERATORS, workload_from_dict

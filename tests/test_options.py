@@ -8,7 +8,7 @@ from support import ROOT
 import gputune as gt
 from gputune.cli import build_parser
 from gputune.cli.options import parse_named_shape
-from gputune.frontend import networks
+from gputune.frontend.layers import networks
 
 
 def counts(cli, *arguments):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import gputune as gt
-from gputune.frontend import onnx_constants
-from gputune.frontend.onnx_graph import OnnxModel
-from gputune.graph.fusion import fuse
+from gputune.frontend.onnx import constants as onnx_constants
+from gputune.frontend.onnx.model import OnnxModel
 from gputune.graph.ir import Graph, Node, Value
+from gputune.graph.passes.fusion import fuse
 from gputune.graph.views import View, origins
 
 onnx = pytest.importorskip("onnx")
@@ -158,7 +158,7 @@ def test_records_of_separate_projections_keep_serving_a_model(bert, tmp_path, st
 
 @pytest.mark.filterwarnings("error::gputune.UntunedWarning")
 def test_records_of_separate_projections_keep_serving_a_module(tmp_path):
-    from gputune.frontend.torch_tasks import traced_uses
+    from gputune.frontend.torch.tasks import traced_uses
 
     module, x = LlamaBlock("gelu_tanh"), torch.randn(2, 5, 16)
     [(use, weights)] = traced_uses(module, x)
@@ -312,7 +312,7 @@ def test_the_tanh_gelu_needs_its_own_constants(cubic, activation):
 
 
 def test_layers_that_lose_to_pytorch_leave_the_others_their_inputs(standin_torch, monkeypatch):
-    from gputune.deploy import duel
+    from gputune.integrations import comparison as duel
 
     module, x = nn.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True), torch.randn(2, 5, 16)
     for loser in range(3):

@@ -158,7 +158,7 @@ def test_a_modules_tasks_have_tf32_where_pytorch_would(torch, monkeypatch):
     module, x = small_network(torch.nn), torch.randn(2, 4, 6, 6)
     assert precisions(gt.load_tasks(module, example_inputs=x)) == [None] * 3
     assert precisions(gt.load_tasks(module, example_inputs=x, precision="tf32")) == ["tf32", "tf32", None]
-    monkeypatch.setattr("gputune.frontend.torch_tasks._capability", lambda traced: 80)
+    monkeypatch.setattr("gputune.frontend.torch.tasks._capability", lambda traced: 80)
     assert precisions(gt.load_tasks(module, example_inputs=x)) == ["tf32", None, None]
     assert precisions(gt.load_tasks(module.half(), example_inputs=x.half())) == [None] * 3
 

@@ -11,7 +11,7 @@ from support import built_in
 import gputune as gt
 from gputune.core.sampling import Sampler, seeded
 from gputune.core.workload import Workload
-from gputune.deploy.checks.probe import Probe, operator_probes
+from gputune.library.checks.probe import Probe, operator_probes
 
 
 class FewIndices(Sampler):

@@ -12,8 +12,8 @@ import gputune as gt
 from gputune.backend.device import run_launches
 from gputune.backend.gpu import Gpu
 from gputune.core.kernel import ARRIVALS
-from gputune.deploy.arrays import ArrayLibraries
-from gputune.deploy.call import BoundKernel, Program
+from gputune.library.arrays import ArrayLibraries
+from gputune.library.call import BoundKernel, Program
 
 THREADS = 4
 

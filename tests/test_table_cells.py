@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import gputune as gt
-from gputune.frontend.layer_columns import KEYWORDS
+from gputune.frontend.layers.columns import KEYWORDS
 from gputune.rotor.chain_file import read_chain
 
 X, W = (1, 4, 8, 9), (6, 4, 3, 3)

@@ -109,7 +109,7 @@ def test_bench_records_both_times_and_patch_uses_the_callers(standin_torch, cli,
     ]
     gt.export(path, tmp_path / "kernels")
 
-    monkeypatch.setattr("gputune.deploy.duel.duel", None)
+    monkeypatch.setattr("gputune.integrations.comparison.duel", None)
     for source in (path, tmp_path / "kernels"):
         standin_torch(exports=[str(tmp_path / "kernels")])
         x, patched = torch.randn(CONV.input), gt.load(source, "cuda").patch(nn.Conv2d(4, 4, 3))
@@ -129,7 +129,7 @@ def test_a_layer_with_no_time_for_the_callers_settings_is_timed_once(standin_tor
     library, random_state = gt.load(path, "cuda"), torch.get_rng_state()
     assert layers(library, module, x, compare=False) == [(True, "exact")]
     assert layers(library, module, x) == [(False, "PyTorch's own call is faster")]
-    monkeypatch.setattr("gputune.deploy.duel.duel", None)
+    monkeypatch.setattr("gputune.integrations.comparison.duel", None)
     assert layers(library, module, x) == [(False, "PyTorch's own call is faster")]
     assert torch.equal(torch.get_rng_state(), random_state)
 

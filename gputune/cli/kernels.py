@@ -15,7 +15,7 @@ from gputune.core.target import Target, find_target
 from gputune.core.trial import DEFAULT, ESTIMATED
 from gputune.core.wording import duration
 from gputune.core.workload import Workload
-from gputune.deploy.entry import Entry
+from gputune.library.entry import Entry
 from gputune.runner.options import RunnerOptions
 from gputune.store.file import read_records
 from gputune.store.series import all_series, best_series, on_one_device

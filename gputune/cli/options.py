@@ -13,9 +13,9 @@ from gputune.core.quantization import BITS, GROUP
 from gputune.core.ranges import Range
 from gputune.core.target import TARGETS
 from gputune.frontend import source_options, source_tasks
-from gputune.frontend.cells import integers
-from gputune.frontend.layer_columns import parse_dtype, parse_layout
-from gputune.frontend.networks import NETWORKS
+from gputune.frontend.layers.cells import integers
+from gputune.frontend.layers.columns import parse_dtype, parse_layout
+from gputune.frontend.layers.networks import NETWORKS
 from gputune.frontend.option_checks import refuse_contrary, refuse_idle
 from gputune.tuner.task import TaskList
 

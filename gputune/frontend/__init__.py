@@ -10,7 +10,7 @@ from typing import Any
 from gputune.core.dtype import FLOAT32, PRECISIONS, dtype_name
 from gputune.core.errors import InputError, one_of
 from gputune.core.files import typed_path
-from gputune.frontend.networks import NETWORKS, network_tasks
+from gputune.frontend.layers.networks import NETWORKS, network_tasks
 from gputune.frontend.option_checks import refuse_idle
 from gputune.frontend.task_file import read_task_file
 from gputune.graph.ir import WeightFormat
@@ -107,7 +107,7 @@ def _read(source: Any, given: Mapping[str, Any], weights: WeightFormat | None) -
     if kind == "python":
         return read_task_file(typed_path("the Python file", source))
     if kind in ("network", "layer list"):
-        from gputune.frontend.layer_list import read_layer_list
+        from gputune.frontend.layers.reader import read_layer_list
 
         tasks = (
             network_tasks(source, **given)
@@ -118,13 +118,13 @@ def _read(source: Any, given: Mapping[str, Any], weights: WeightFormat | None) -
     from gputune.graph.tasks import graph_tasks
 
     if kind == "onnx":
-        from gputune.frontend.onnx_graph import OnnxModel
-        from gputune.frontend.onnx_ranges import samples
+        from gputune.frontend.onnx.model import OnnxModel
+        from gputune.frontend.onnx.ranges import samples
 
         model = OnnxModel(source)
         graphs = (replace(model.graph(shapes), weights=weights) for shapes in samples(model, given.get("shapes") or {}))
         return graph_tasks(next(graphs), graphs)
-    from gputune.frontend.torch_tasks import module_tasks
+    from gputune.frontend.torch.tasks import module_tasks
 
     return module_tasks(source, given.get("example_inputs"), weights)
 

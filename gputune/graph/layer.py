@@ -13,8 +13,8 @@ from gputune.core.shapes import filter_shape, image_shape
 from gputune.core.workload import Array, Workload
 from gputune.graph.convolutions import Spread, in_2d
 from gputune.graph.ir import Graph, Node
-from gputune.graph.layouts import TO_NHWC, is_nhwc
 from gputune.graph.operand import Operand
+from gputune.graph.passes.layouts import TO_NHWC, is_nhwc
 from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.conv2d import Conv2d
 from gputune.templates.ops.dense import Dense

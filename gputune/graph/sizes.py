@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gputune.graph.plan import Terms, value_of
+from gputune.plan.plan import Terms, value_of
 
 Bounds = tuple[tuple[int, int], ...]  # each size's lowest and highest
 Point = tuple[int, ...]

@@ -7,10 +7,10 @@ from dataclasses import replace
 from gputune.core.errors import InputError
 from gputune.core.ranges import Range
 from gputune.core.workload import Workload
-from gputune.graph.choices import Merit
-from gputune.graph.fusion import fuse, is_too_small
 from gputune.graph.ir import Graph, Node
 from gputune.graph.layer import remaining
+from gputune.graph.passes.choices import Merit
+from gputune.graph.passes.fusion import fuse, is_too_small
 from gputune.graph.views import RESHAPES
 from gputune.tuner.task import Task, TaskList
 

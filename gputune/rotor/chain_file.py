@@ -7,9 +7,9 @@ from decimal import Decimal
 from pathlib import Path
 
 from gputune.core.errors import InputError
-from gputune.frontend.cells import integer, number
-from gputune.frontend.headings import Headings, heading, key
-from gputune.frontend.spreadsheet import Row, read_table
+from gputune.frontend.layers.cells import integer, number
+from gputune.frontend.layers.headings import Headings, heading, key
+from gputune.frontend.layers.spreadsheet import Row, read_table
 from gputune.rotor.plan import Stage
 
 BYTE_UNITS = dict.fromkeys(("b", "byte", "bytes"), 1) | {

@@ -1,0 +1,1 @@
+"""`load` and its Library, through which users reach everything that runs kernels."""

@@ -1,1 +1,0 @@
-"""Using the winners: looking them up, calling them, running whole models, and exporting."""

@@ -1,0 +1,1 @@
+"""The export folder: writing it, and reading it back."""

@@ -1,0 +1,1 @@
+"""The C launcher and runtime of an export, and the tables that fill them."""

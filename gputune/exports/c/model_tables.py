@@ -1,0 +1,153 @@
+"""A Plan as the tables that c/model.c declares."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from gputune.core.errors import InputError
+from gputune.exports.c.text import array, row, string
+from gputune.exports.model_files import WEIGHTS, weight_spans
+from gputune.library.entry import Entry
+from gputune.plan.plan import ALIGNMENT, FAULT_BYTES, Call, Place, Plan, Route, Terms
+
+
+class _Table:
+    """Rows, in which a run that is added again is shared: most steps are the same on many routes."""
+
+    def __init__(self) -> None:
+        self.rows: list[str] = []
+        self._starts: dict[tuple[str, ...], int] = {}
+
+    def add(self, rows: Iterable[str]) -> int:
+        run = tuple(rows)
+        if run and run not in self._starts:
+            self._starts[run] = len(self.rows)
+            self.rows += run
+        return self._starts.get(run, 0)
+
+
+class _Layout:
+    """Where the weights lie on the GPU: in the pool that is kept, or in the one that is freed after the setup."""
+
+    def __init__(self, plan: Plan) -> None:
+        calls = (call for route in plan.routes for step in route.steps for call in step)
+        read = {place.at for call in calls for place in call.places if place and place.pool == "weight"}
+        self.bytes = {"KEPT": 0, "FREED": 0}
+        self.weights = [self._add("KEPT" if at in read else "FREED", one.nbytes) for at, one in enumerate(plan.weights)]
+        self.packed = [self._add("KEPT", nbytes) for nbytes in plan.packed]
+
+    def _add(self, pool: str, nbytes: int) -> str:
+        start = self.bytes[pool]
+        self.bytes[pool] += -(-nbytes // ALIGNMENT) * ALIGNMENT
+        return row(pool, f"{start}u")
+
+
+class _Steps:
+    """Fills the tables that calls and routes refer to."""
+
+    def __init__(self, plan: Plan, numbers: dict[str, int], layout: _Layout) -> None:
+        self._plan, self._numbers, self._layout = plan, numbers, layout
+        self.places, self.calls, self.steps, self.bounds, self.shapes = (_Table() for _ in range(5))
+        self.formulas: dict[str, int] = {}
+        self._formulas_end = 0
+
+    def route(self, route: Route) -> str:
+        nodes = [max(map(self._launch_count, step)) for step in route.steps]
+        steps = [
+            row(self.calls.add(map(self.call, step)), len(step), count)
+            for step, count in zip(route.steps, nodes, strict=True)
+        ]
+        bounds = self.bounds.add(row(low, high) for low, high in route.bounds)
+        shapes = self.shapes.add(str(self._formula(shape)) for shape in route.shapes)
+        return row(bounds, shapes, self.steps.add(steps), len(steps), sum(nodes))
+
+    def call(self, call: Call) -> str:
+        places = self.places.add(map(self._place, call.places))
+        return row(self._numbers[call.kernel], int(call.repacks), places, self._formula(call.sizes))
+
+    def _launch_count(self, call: Call) -> int:
+        launches = self._plan.kernels[call.kernel].launches
+        return sum(not launch.clears and (call.repacks or not launch.once) for launch in launches)
+
+    def _place(self, place: Place | None) -> str:
+        if place is None:
+            return row("NOWHERE", 0)
+        if place.pool in ("weight", "packed"):
+            return (self._layout.weights if place.pool == "weight" else self._layout.packed)[place.at]
+        if place.pool in ("input", "output"):
+            return row(f"PORTS + {place.at + (len(self._plan.inputs) if place.pool == 'output' else 0)}", 0)
+        return row(place.pool.upper(), f"{place.at}u")
+
+    def _formula(self, values: Sequence[Terms]) -> int:
+        numbers = [len(values)]
+        for terms in values:
+            numbers += [len(terms), *(each for factor, sizes in terms for each in (factor, len(sizes), *sizes))]
+        if (text := ", ".join(map(str, numbers))) not in self.formulas:
+            self.formulas[text] = self._formulas_end
+            self._formulas_end += len(numbers)
+        return self.formulas[text]
+
+
+def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file: bytes) -> str:
+    assert all(place.pool in ("weight", "packed") for call in plan.setup for place in call.places if place)
+    numbers = {entry.name: number for number, entry in enumerate(entries)}
+    layout = _Layout(plan)
+    steps = _Steps(plan, numbers, layout)
+    routes, setup = list(map(steps.route, plan.routes)), list(map(steps.call, plan.setup))
+    ports, ranks = (*plan.inputs, *plan.outputs), _ranks(plan)
+    kernels = plan.kernels.values()
+    spans = weight_spans(weights_file)
+    in_file_order = sorted(zip(spans, layout.weights, strict=True), key=lambda pair: pair[0].start)
+    header = len(weights_file) - sum(map(len, spans))
+    parts = [row(f"{header}u", row("NOWHERE", 0)), *(row(f"{len(span)}u", place) for span, place in in_file_order)]
+    pools = (0, *layout.bytes.values(), plan.arena_bytes, plan.zeroed_bytes, *(port.nbytes for port in ports))
+    counts = {
+        "INPUT_COUNT": len(plan.inputs),
+        "PORT_COUNT": len(ports),
+        "POOL_COUNT": len(pools),
+        "MODEL_SIZE_COUNT": len(plan.sizes),
+        "MODEL_KERNEL_COUNT": len(kernels),
+        "ROUTE_COUNT": len(routes),
+        "SETUP_COUNT": len(setup),
+        "PART_COUNT": len(parts),
+        "CHECK_COUNT": len(plan.checks),
+        "FAULT_BYTES": FAULT_BYTES,
+        "MOST_BUFFERS": max([1, *(len(kernel.buffers) for kernel in kernels)]),
+        "MOST_VALUES": max([1, *ranks, *(len(kernel.ranges) for kernel in kernels)]),
+        "MOST_SHARED_BYTES": max([0, *(launch.shared_bytes for kernel in kernels for launch in kernel.launches)]),
+        "CAPABILITY": entries[0].target.capability if entries else 0,
+    }
+    port_rows = [
+        row(string(port.name), string(port.dtype), rank, np.dtype(port.dtype).itemsize, f"{port.nbytes}u")
+        for port, rank in zip(ports, ranks, strict=True)
+    ]
+    size_rows = [row(string(name), low, high) for name, low, high in plan.sizes]
+    return "\n\n".join(
+        [
+            "enum {\n" + ",\n".join(f"    {name} = {count}" for name, count in counts.items()) + "\n};",
+            f"static const char WEIGHTS_FILE[] = {string(WEIGHTS)};\n"
+            f"static const uint32_t WEIGHTS_CRC = {zlib.crc32(weights_file)}u;\n"
+            f"static const size_t POOL_BYTES[] = {row(*(f'{nbytes}u' for nbytes in pools))};\n"
+            f"static const int MODEL_KERNELS[] = {row(*sorted(numbers[name] for name in plan.kernels) or [0])};",
+            array(f"{prefix}_port PORT_LIST", port_rows, row("NULL", "NULL", 0, 0, 0)),
+            array(f"{prefix}_size MODEL_SIZES", size_rows, row("NULL", 0, 0)),
+            array("char* const CHECKS", list(map(string, plan.checks)), '""'),
+            array("part_info PARTS", parts, ""),
+            array("long long FORMULAS", list(steps.formulas), "0"),
+            array("int SHAPES", steps.shapes.rows, "0"),
+            array("bound_info BOUNDS", steps.bounds.rows, row(0, 0)),
+            array("place_info PLACES", steps.places.rows, row(0, 0)),
+            array("call_info SETUP", setup, row(0, 0, 0, 0)),
+            array("call_info CALLS", steps.calls.rows, row(0, 0, 0, 0)),
+            array("step_info STEPS", steps.steps.rows, row(0, 0, 0)),
+            array("route_info ROUTES", routes, ""),
+        ]
+    )
+
+
+def _ranks(plan: Plan) -> list[int]:
+    for at, port in enumerate((*plan.inputs, *plan.outputs)):
+        if len({len(route.shapes[at]) for route in plan.routes}) > 1:
+            raise InputError(f"the number of axes of {port.name} depends on the sizes, which the C runtime cannot list")
+    return [len(shape) for shape in plan.routes[0].shapes]

@@ -1,0 +1,1 @@
+"""Lists of layers: the built-in networks, and files in CSV."""

@@ -1,0 +1,1 @@
+"""Reads a PyTorch module into the graph."""

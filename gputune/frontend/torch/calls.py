@@ -1,0 +1,160 @@
+"""Calling a module under torch.compile, and keeping track of which graphs it ran, at which sizes."""
+
+import copy
+import functools
+import itertools
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gputune.core.errors import InputError
+from gputune.frontend.torch.capture import Captured
+from gputune.frontend.torch.sizes import Sizes
+
+MOST_SIZES = 32  # that are kept for a graph, beside each symbol's extremes
+SETTINGS = {
+    "cache_size_limit": 64,  # graphs for one function, after which it runs in PyTorch
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never be called
+    "allow_rnn": True,  # or the layers around one are lost with it
+}
+UNLIMITED = dict.fromkeys(("cache_size_limit", "accumulated_cache_size_limit"), sys.maxsize)
+LEAVES = (torch.nn.Linear, torch.nn.Conv2d)
+
+
+@dataclass
+class Visit:
+    """One call of a module that gputune compiled itself."""
+
+    owner: Any
+    is_rehearsal: bool = False  # then PyTorch's own operators compute
+    graphs: list[Any] = field(default_factory=list)  # what each of them had to say
+
+
+visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
+
+
+class Use:
+    """A graph with one module's weights, which it does not keep alive."""
+
+    def __init__(self, captured: Captured, weights: Mapping[int, Any]) -> None:
+        self.captured = captured
+        self.sizes: dict[Sizes, None] = {}
+        self._weights = {index: weakref.ref(tensor) for index, tensor in weights.items()}
+
+    @property
+    def weights(self) -> dict[int, Any] | None:
+        """None once one is gone, or has another type."""
+        found = {index: reference() for index, reference in self._weights.items()}
+        traced = ((tensor, self.captured.inputs[index].meta["val"]) for index, tensor in found.items())
+        same = all(a is not None and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) for a, b in traced)
+        return found if same else None
+
+    def add(self, sizes: Sizes) -> None:
+        if sizes in self.sizes:
+            return
+        met = [*self.sizes, sizes]
+        if len(met) > 2 * (MOST_SIZES + len(sizes)):
+            ends = (end(met, key=lambda each: each[at]) for at in range(len(sizes)) for end in (min, max))
+            met = [*met[:MOST_SIZES], *ends]
+        self.sizes = dict.fromkeys(met)
+
+
+# By the module that was visited; or else by the graph's first weight, as a back end is not told of modules.
+_uses: Any = WeakIdKeyDictionary()
+_entries = itertools.count()
+
+
+def note_use(captured: Captured, args: Sequence[Any], sizes: Sizes) -> None:
+    weights, current = [args[index] for index in captured.weights], visit.get()
+    if current or weights:
+        uses, key = _uses.setdefault(current.owner if current else weights[0], {}), (captured, *map(id, weights))
+        if key not in uses:
+            for gone in [other for other, use in list(uses.items()) if use.weights is None]:
+                uses.pop(gone, None)
+            uses[key] = Use(captured, dict(zip(captured.weights, weights, strict=True)))
+        uses[key].add(sizes)
+
+
+def uses_of(module: Any) -> list[Use]:
+    owners = (*module.modules(), *module.parameters(), *module.buffers())
+    return [use for owner in owners for use in list(_uses.get(owner, {}).values()) if use.weights is not None]
+
+
+def compiled_caller(backend: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
+    """Of (a visit, a function, its arguments, its keywords), with no gradients."""
+
+    def entry(function: Any, args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo keeps its graphs, and which sizes have varied, for each code object and name.
+    code = entry.__code__.replace(co_name=f"entry_{next(_entries)}")
+    compiled = torch.compile(types.FunctionType(code, globals()), backend=backend, dynamic=dynamic)
+
+    def call(current: Visit, function: Any, args: Any, kwargs: Any) -> Any:
+        token = visit.set(current)
+        try:
+            with torch.no_grad(), torch._dynamo.config.patch(SETTINGS | (UNLIMITED if dynamic is False else {})):
+                return compiled(function, args, kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            raise InputError(f"torch.compile cannot trace the module on these inputs: {error}") from error
+        finally:
+            visit.reset(token)
+
+    return call
+
+
+def inference_copy(module: Any, shares_parameters: bool = False) -> Any:
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"a torch.nn.Module is needed, not {type(module).__name__}")
+    module = getattr(module, "_orig_mod", module)  # from torch.compile
+    module = getattr(module, "_gputune_plain", module)
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError("a TorchScript module cannot be traced")
+    # Pruning and weight_norm leave tensors that are computed from parameters, which deepcopy refuses.
+    copies = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    if shares_parameters:
+        ready = (each for each in module.parameters() if type(each) is torch.nn.Parameter)
+        copies |= {id(each): torch.nn.Parameter(each.detach(), requires_grad=False) for each in ready}
+    try:
+        with torch.inference_mode(False):  # such tensors do not count their changes
+            made = copy.deepcopy(module, copies).eval().requires_grad_(False)
+    except Exception as error:
+        raise InputError(f"cannot make an inference copy of the module: {error}") from error
+    for part in made.modules():
+        if isinstance(part, LEAVES) and part is not made:
+            vars(part).setdefault("forward", functools.partial(_leaf, part))
+    return made
+
+
+def _leaf(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """After a graph break in a loop, Dynamo starts afresh only in a function that is not torch.nn's own."""
+    return type(module).forward(module, *args, **kwargs)
+
+
+@contextmanager
+def rehearsal(module: Any, example_inputs: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """A module and arguments with which a call changes nothing: no state, no input, and no random generator."""
+    if isinstance(example_inputs, Mapping):
+        arguments: Any = (), dict(example_inputs)
+    else:
+        arguments = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
+    tensors = [each for each in torch.utils._pytree.tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+    stand_in = inference_copy(module, shares_parameters=True)
+    try:
+        with torch.random.fork_rng({each.device.index for each in tensors if each.is_cuda}):
+            yield stand_in, *copy.deepcopy(arguments, {id(each): each.detach().clone() for each in tensors})
+    except (RuntimeError, TypeError, IndexError, AssertionError) as error:
+        raise InputError(f"cannot trace the module on these inputs: {type(error).__name__}: {error}") from error

@@ -1,0 +1,1 @@
+"""The rules that turn a graph's nodes into layers."""

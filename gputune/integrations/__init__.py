@@ -1,0 +1,1 @@
+"""gputune inside PyTorch: the torch.compile back end, and `patch`."""

@@ -1,0 +1,1 @@
+"""Records become kernels: the lookup, the check on first use, and calls."""

@@ -1,0 +1,1 @@
+"""A graph becomes buffers and launches."""

@@ -1,0 +1,6 @@
+"""Kernels that are written for the operators between a network's layers, one for each chain of them."""
+
+from gputune.plan.generated import moves, pointwise, reductions, resize, windows  # noqa: F401 (they register)
+from gputune.plan.generated.operator import OPERATORS
+
+__all__ = ["OPERATORS"]

@@ -1,0 +1,162 @@
+"""Decides how much of a chain of operators one kernel computes, and writes that kernel."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from gputune.core.digest import digest_of
+from gputune.core.dtype import DTYPES, FLOAT32
+from gputune.core.kernel import FLAGS as USUAL_FLAGS
+from gputune.core.kernel import Buffer, Kernel, Launch
+from gputune.core.ranges import Range, ceil_div
+from gputune.core.workload import MAX_ELEMENTS
+from gputune.graph.sizes import Bounds, Dim, Poly, most_elements, polynomial, terms_of
+from gputune.plan.generated.code import Code, Position, Storage, Tensor, stored
+from gputune.plan.generated.types import element_of
+from gputune.plan.plan import Signature, value_of
+from gputune.templates.source import NARROW_INDEX_LIMIT, expand
+
+PREFIX = "generated_"
+FLAGS = (*USUAL_FLAGS, "--fmad=false")  # so that a product is rounded before it is added, as ONNX has it
+THREADS = 256
+ITEMS = 4  # for each thread of a large kernel, to keep loads in flight
+LARGE = 2**18
+CHEAP = 8  # operations that are rather repeated than stored
+MOST_BUFFERS = 16
+MOST_TENSORS = 64  # in a chain, counted as often as they are read
+
+Emit = Callable[[Kernel, Signature, Sequence[Storage], Sequence[Dim]], object]  # with its buffers, and its sizes
+
+
+def parts(tensor: Tensor) -> Iterator[Tensor]:
+    """It and all that it is computed from, as often as they are read."""
+    waiting = [tensor]
+    while waiting:
+        yield (part := waiting.pop())
+        waiting += part.sources
+
+
+def work_in(tensor: Tensor) -> int:
+    return sum(part.work for part in parts(tensor))
+
+
+def is_long(tensor: Tensor) -> bool:
+    return any(count > MOST_TENSORS for count, _ in enumerate(parts(tensor)))
+
+
+def _buffer_count(tensor: Tensor) -> int:
+    """A tensor with a check has that check's word among its sources."""
+    return len({part.storage for part in parts(tensor)} - {None})
+
+
+class Generator:
+    def __init__(self, bounds: Bounds, emit: Emit) -> None:
+        self._bounds = bounds
+        self._emit = emit
+
+    def store(self, tensor: Tensor) -> Storage:
+        """From here on, whatever is computed from the tensor reads it there."""
+        if not tensor.is_stored:
+            vars(tensor).update(vars(stored(self.copy(tensor), tensor.shape, tensor.dtype)))
+        assert tensor.storage
+        return tensor.storage
+
+    def copy(self, tensor: Tensor) -> Storage:
+        """In new memory."""
+        if most_elements(tensor.shape) > MAX_ELEMENTS:
+            raise ValueError(f"a value of shape {list(tensor.shape)} is past the limit of 2^40 elements")
+        storage = Storage("arena", tensor.nbytes)
+        if all(size > 0 for size in tensor.shape):
+            self._cut(tensor)
+            while _buffer_count(tensor) > MOST_BUFFERS:
+                self.store(max(tensor.sources, key=_buffer_count))
+            self._write(tensor, storage)
+        return storage
+
+    def _cut(self, tensor: Tensor) -> None:
+        """Stores the parts that would be computed too often, and any reduction inside another."""
+        for source in tensor.sources:
+            grows = most_elements(tensor.shape) > most_elements(source.shape)
+            repeats = tensor.rereads or (grows and not tensor.partial)
+            reduces = any(part.team for part in parts(source))
+            if (repeats and work_in(source) > CHEAP) or (reduces and (tensor.team or grows)):
+                self.store(source)
+            else:
+                self._cut(source)
+
+    def _write(self, tensor: Tensor, storage: Storage) -> None:
+        code, element, most = Code(), element_of(tensor.dtype), most_elements(tensor.shape)
+        value = code.value(tensor, Position(tensor.shape, "own"))
+        team = max(1, *(part.team for part in parts(tensor)))
+        items = ITEMS if team == 1 and most >= LARGE else 1
+        varies = isinstance(tensor.count, Poly)
+        body = [f"const index_t own = smaller<index_t>(first + item * {THREADS // team}, count - 1);", *code.lines]
+        used = sorted({int(at) for at in re.findall(r"\bsize(\d+)", "\n".join(body))})
+        sizes = {"count": (Range(1, most), tensor.count)} if varies else {}
+        sizes |= {f"size{at}": (Range(*self._bounds[at]), polynomial([(1, (at,))], self._bounds)) for at in used}
+        parameters = [f"{c_type}* __restrict__ {name}" for name, c_type in code.parameters.values()]
+        parameters += [f"{element.stored}* __restrict__ y", *(f"long long given_{name}" for name in sizes)]
+        index = "long long" if code.reach >= NARROW_INDEX_LIMIT else "int"
+        source = TEMPLATE.format(
+            index=index,
+            team=team,
+            threads=THREADS,
+            teams=THREADS // team,
+            items=items,
+            header=expand("cores/generated.cuh"),
+            parameters=", ".join(parameters),
+            sizes=", ".join([*([] if varies else [f"count = {most}"]), *(f"{name} = given_{name}" for name in sizes)]),
+            stored=element.stored,
+            body="\n        ".join(body),
+            result=f"{element.codec}::bits({value})" if element.codec else value,
+        )
+        buffers = [
+            Buffer(name, "uint8", (max(1, each.nbytes),), "scratch" if each.pool == "zeroed" else "input")
+            for each, (name, _) in code.parameters.items()
+        ]
+        buffers.append(Buffer("y", "uint8", (storage.nbytes,), "output"))
+        ranges = tuple((name, span.low, span.high) for name, (span, _) in sizes.items())
+        name = PREFIX + digest_of((source, buffers, ranges), 16)
+        blocks = ceil_div(Range(1, most).named("count") if varies else most, THREADS // team * items)
+        launch = Launch(name, (blocks,), (THREADS,), tuple(b.name for b in buffers), 8 * team // 32 * (team > 32))
+        launch = replace(launch, scalars=tuple((name, high) for name, _, high in ranges))
+        kernel = Kernel(source.replace("ENTRY", name), tuple(buffers), (launch,), FLAGS, ranges=ranges)
+        values = {name: size for name, (_, size) in sizes.items()}
+        signature = self._signature(tensor, code, values, THREADS // team * items)
+        self._emit(kernel, signature, [*code.parameters, storage], list(values.values()))
+
+    def _signature(self, tensor: Tensor, code: Code, sizes: Mapping[str, Dim], per_block: int) -> Signature:
+        def highest(size: Dim) -> int:
+            return value_of(terms_of(size), [high for _, high in self._bounds])
+
+        dtypes = {part.storage: part.dtype for part in parts(tensor)}
+        inputs = {name: storage for storage, (name, _) in code.parameters.items() if storage.pool != "zeroed"}
+        return Signature(
+            dtypes={name: dtypes[storage] for name, storage in inputs.items()} | {"y": tensor.dtype},
+            tables={name: s.content for name, s in inputs.items() if s.pool == "weight" and dtypes[s][:3] == "int"},
+            sizes={name: highest(size) for name, size in sizes.items()},
+            results=highest(tensor.count),
+            per_block=per_block,
+            epsilon=max(DTYPES.get(part.dtype, FLOAT32).epsilon for part in parts(tensor)),
+        )
+
+
+TEMPLATE = """// Generated by gputune for the operators between a network's layers.
+using index_t = {index};
+using uindex_t = unsigned {index};
+constexpr int TEAM = {team};
+{header}
+// Threads past the end repeat the last element: a team has to reach its shuffles whole, and loads can all come first.
+extern "C" __global__ void __launch_bounds__({threads})
+ENTRY({parameters}) {{
+    const index_t {sizes};
+    const index_t member = threadIdx.x % TEAM, first = index_t(blockIdx.x) * ({teams} * {items}) + threadIdx.x / TEAM;
+    {stored} results[{items}];
+    _Pragma("unroll") for (int item = 0; item < {items}; ++item) {{
+        {body}
+        results[item] = {result};
+    }}
+    _Pragma("unroll") for (int item = 0; item < {items}; ++item)
+        store(y + first + item * {teams}, results[item], member == 0 && first + item * {teams} < count);
+}}
+"""

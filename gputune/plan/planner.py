@@ -1,0 +1,131 @@
+"""Turns outlines into a Plan: generates kernels for what lies between the layers, and gives each buffer a place."""
+
+import hashlib
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gputune.core.kernel import ARRIVALS, Kernel
+from gputune.core.workload import Array
+from gputune.graph.ir import Value
+from gputune.graph.sizes import Bounds, terms_of
+from gputune.plan import arena
+from gputune.plan.generated.code import Storage
+from gputune.plan.outline import Outline
+from gputune.plan.plan import FAULT_BYTES, Call, Place, Plan, Port, Route, Signature, Terms
+from gputune.plan.routing import Router, Use
+
+
+def content_key(array: Array) -> Hashable:
+    return array.shape, array.dtype, hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view("uint8").data).digest()
+
+
+class Planner:
+    """All its routes share one copy of each weight."""
+
+    def __init__(
+        self,
+        sizes: Sequence[tuple[str, int, int]],
+        input_shapes: Sequence[tuple[Terms, ...]],
+        output_names: Sequence[str],
+    ) -> None:
+        self._input_shapes = input_shapes
+        self._sizes = tuple(sizes)
+        self._output_names = output_names
+        self._routes: list[Route] = []
+        self._ports: dict[tuple[str, int], Port] = {}
+        self._kernels: dict[str, Kernel] = {}
+        self._signatures: dict[str, Signature] = {}
+        self._weights: dict[Hashable, tuple[int, Array]] = {}
+        self._setup: dict[Hashable, Call] = {}
+        self._packed: list[int] = []
+        self._checks: dict[str, int] = {}
+        self._counter_bytes = 0
+
+    def add(self, outline: Outline, bounds: Bounds, inputs: Mapping[str, Value], outputs: Sequence[str]) -> None:
+        """A route for the sizes within the bounds. If it raises, the plan is as it was."""
+        router = Router(outline, bounds, inputs, outputs)
+        places = _in_arena(router.steps)
+        arena_bytes = max((place.at + place.nbytes for place in places.values()), default=0)
+        self._signatures |= router.signatures
+        steps = tuple(tuple(self._call(use, places) for use in step) for step in router.steps)
+        for pool, names, tensors in (("input", inputs, router.inputs), ("output", self._output_names, router.outputs)):
+            for at, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
+                known = self._ports.get((pool, at), Port(name, tensor.dtype, 0))
+                self._ports[pool, at] = known._replace(nbytes=max(known.nbytes, tensor.nbytes))
+        shapes = (*self._input_shapes, *(tuple(map(terms_of, tensor.shape)) for tensor in router.outputs))
+        self._routes.append(Route(bounds, shapes, steps, arena_bytes))
+
+    def plan(self) -> Plan:
+        # The counters follow the checks' words, whose number is only known now.
+        start = arena.aligned(FAULT_BYTES * len(self._checks))
+
+        def placed(call: Call) -> Call:
+            counters = Place("zeroed", start, self._counter_bytes)
+            return call._replace(places=tuple(counters if p and p.pool == ARRIVALS else p for p in call.places))
+
+        routes = [r._replace(steps=tuple(tuple(map(placed, step)) for step in r.steps)) for r in self._routes]
+        inputs, outputs = (tuple(p for key, p in self._ports.items() if key[0] == pool) for pool in ("input", "output"))
+        return Plan(
+            sizes=self._sizes,
+            inputs=inputs,
+            outputs=outputs,
+            routes=tuple(routes),
+            kernels=self._kernels,
+            weights=tuple(array for _, array in self._weights.values()),
+            packed=tuple(self._packed),
+            setup=tuple(self._setup.values()),
+            zeroed_bytes=start + self._counter_bytes,
+            checks=tuple(self._checks),
+            signatures=self._signatures,
+        )
+
+    def _call(self, use: Use, known: dict[Storage, Place]) -> Call:
+        kernel = self._kernels.setdefault(use.name, use.kernel)
+        for storage in use.storages.values():
+            if storage not in known and storage.pool != "packed":
+                known[storage] = self._place(storage)
+        places = {name: known[storage] for name, storage in use.storages.items() if storage.pool != "packed"}
+        repacks = bool(kernel.repacking) and len(places) == len(use.storages)
+        if kernel.repacking and not repacks:
+            places |= self._repacked(use, places)
+        running = {name for launch in kernel.computing + kernel.repacking * repacks for name in launch.args}
+        return Call(use.name, _ordered(kernel, places, running), tuple(map(terms_of, use.sizes)), repacks)
+
+    def _repacked(self, use: Use, places: Mapping[str, Place]) -> dict[str, Place]:
+        """The places of a kernel's packed buffers, which are filled once."""
+        read = {name for launch in use.kernel.repacking for name in launch.args}
+        packed = {name: storage for name, storage in use.storages.items() if storage.pool == "packed"}
+        if (key := (use.name, _ordered(use.kernel, places, read))) not in self._setup:
+            made = {}
+            for name, storage in packed.items():
+                made[name] = Place("packed", len(self._packed), storage.nbytes)
+                self._packed.append(storage.nbytes)
+            self._setup[key] = Call(use.name, _ordered(use.kernel, {**places, **made}, read))
+        pairs = zip(use.kernel.buffers, self._setup[key].places, strict=True)
+        return {buffer.name: place for buffer, place in pairs if place and buffer.name in packed}
+
+    def _place(self, storage: Storage) -> Place:
+        at: Any = storage.content
+        if storage.pool == "weight":
+            array = np.asarray(storage.content, order="C")
+            at = self._weights.setdefault(content_key(array), (len(self._weights), array))[0]
+        elif storage.pool == "zeroed":
+            at = FAULT_BYTES * self._checks.setdefault(storage.content, len(self._checks))
+        elif storage.pool == ARRIVALS:  # each kernel leaves its counters at zero, so all share them
+            self._counter_bytes = max(self._counter_bytes, storage.nbytes)
+        return Place(storage.pool, at, storage.nbytes)
+
+
+def _ordered(kernel: Kernel, places: Mapping[str, Place], used: set[str]) -> tuple[Place | None, ...]:
+    return tuple(places.get(buffer.name) if buffer.name in used else None for buffer in kernel.buffers)
+
+
+def _in_arena(steps: Sequence[Sequence[Use]]) -> dict[Storage, Place]:
+    lives: dict[Storage, arena.Life] = {}
+    for index, step in enumerate(steps):
+        for storage in (storage for use in step for storage in use.storages.values() if storage.pool == "arena"):
+            lives[storage] = lives.get(storage, arena.Life(storage.nbytes, index, index))._replace(last=index)
+    offsets = arena.pack(list(lives.values()))
+    return {storage: Place("arena", at, storage.nbytes) for storage, at in zip(lives, offsets, strict=True)}
