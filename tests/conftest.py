@@ -105,8 +105,8 @@ def cli(capsys):
 @pytest.fixture
 def plans(monkeypatch):
     """Those that models are given from here on."""
-    from gputune.library.planning import Network
+    from gputune.library.planning import OnnxNetwork
 
-    made, plan = [], Network.plan
-    monkeypatch.setattr(Network, "plan", lambda *args: made.append(plan(*args)) or made[-1])
+    made, plan = [], OnnxNetwork.plan
+    monkeypatch.setattr(OnnxNetwork, "plan", lambda *args: made.append(plan(*args)) or made[-1])
     return made

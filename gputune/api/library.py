@@ -27,7 +27,6 @@ from gputune.tuner.task import Task, task_list
 
 if TYPE_CHECKING:
     from gputune.integrations.backend import Backend
-    from gputune.integrations.comparison import Duels
     from gputune.runtime.model import Model
 
 
@@ -86,7 +85,6 @@ class Library(Operators):
 
     def __init__(self, loader: KernelLoader) -> None:
         super().__init__(loader)
-        self._duels: Duels = {}
         self._plans: Sequence[Plan] = ()  # of the exports' models
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,7 +98,7 @@ class Library(Operators):
         """For torch.compile(module, backend=lib.backend). Its options are the keywords of `patch`."""
         from gputune.integrations.backend import Backend
 
-        return Backend(self._loader, self._duels)
+        return Backend(self._loader)
 
     def lookup(self, workload: Workload | Template | Task) -> Match:
         """Which kernel the workload gets, and on what evidence. With ranges: an untuned piece's, or else the last's."""
@@ -110,10 +108,9 @@ class Library(Operators):
     def prepare(self, tasks: Iterable[Task | Workload | Template]) -> None:
         """Compile, load and check the kernels of these tasks now, so that no call has to."""
         for workload in (piece for task in task_list(tasks) for piece in self._pieces(task)):
-            if self._loader.serves(workload):
-                self._loader.kernel(workload)
-                if isinstance(workload, Workload) and workload.ranges:
-                    self._loader.catalog.add_ranges([workload])
+            self._loader.kernel(workload)
+            if isinstance(workload, Workload) and workload.ranges:
+                self._loader.catalog.add_ranges([workload])
 
     def bind(self, workload: Workload | Template | Task | str, **fixed: Any) -> BoundKernel | RangedKernel | FreeKernel:
         """The fast path: fixes inputs such as `w` and `bias`, and repacks them once. Bind again if they change.
@@ -146,17 +143,20 @@ class Library(Operators):
         example_inputs: Any = None,
         *,
         compare: bool = True,
+        freeze: bool = False,
         weight_bits: int | None = None,
         group: int | None = None,
     ) -> Any:
-        """An inference copy of a torch.nn.Module, whose layers call these kernels where they are the faster.
+        """A view of a torch.nn.Module for inference, which shares its weights and runs on these kernels.
 
         With compare=False, a layer that has no recorded vendor time is taken without timing it against PyTorch.
-        `weight_bits` quantizes the dense layers' weights, in groups of `group`.
+        freeze=True promises that the weights stay as they are, so that they can be folded and joined.
+        `weight_bits` quantizes the dense layers' weights, in groups of `group`, and freezes them.
         """
         from gputune.integrations.patch import patch
 
-        return patch(self, module, example_inputs, {"compare": compare, "weight_bits": weight_bits, "group": group})
+        options = {"compare": compare, "freeze": freeze, "weight_bits": weight_bits, "group": group}
+        return patch(self, module, example_inputs, options)
 
     def model(
         self,
@@ -174,9 +174,9 @@ class Library(Operators):
         from gputune.runtime.model import Model
 
         if path is not None:
-            from gputune.library.planning import Network
+            from gputune.library.planning import OnnxNetwork, Options
 
-            return Model(self._loader, Network(self._loader, path, precision, weight_bits, group), shapes)
+            return Model(self._loader, OnnxNetwork(path, Options.checked(precision, weight_bits, group)), shapes)
         if len(self._plans) != 1:
             raise InputError(
                 f"with no path, model() needs one loaded export that was made with a model, not {len(self._plans)}"

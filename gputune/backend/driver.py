@@ -1,9 +1,12 @@
-"""Two questions for the CUDA driver that CuPy cannot answer. Neither starts CUDA."""
+"""What CuPy does not offer of the CUDA driver. Nothing here starts CUDA."""
 
 import ctypes
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from gputune.core.errors import Error
+from gputune.core.kernel import Launch
 
 
 def _library() -> Any:
@@ -32,3 +35,62 @@ def has_context(bus_id: str) -> bool:
     except OSError:  # no driver has been loaded here, by any path
         return False
     return bool(active.value)
+
+
+class KernelNodeParams(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v1, which the functions with no suffix take."""
+
+    _fields_ = (
+        ("func", ctypes.c_void_p),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("kernel_params", ctypes.POINTER(ctypes.c_void_p)),
+        ("extra", ctypes.c_void_p),
+    )
+
+
+class KernelGraph:
+    """A CUDA graph of launches in a row. Unlike a captured one, it can take other sizes and addresses.
+
+    Each launch comes with its CUfunction and its buffers' addresses.
+    """
+
+    def __init__(self, launches: Sequence[tuple[int, Launch, Sequence[int]]]) -> None:
+        self._driver = _library()
+        self._nodes: list[tuple[Any, KernelNodeParams, Any]] = []
+        self._call("cuGraphCreate", ctypes.pointer(graph := ctypes.c_void_p()), 0)
+        weakref.finalize(self, self._driver.cuGraphDestroy, graph).atexit = False
+        for function, launch, addresses in launches:
+            values = (ctypes.c_uint64 * (count := len(addresses) + len(launch.scalars)))()
+            pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(values) + 8 * at for at in range(count)))
+            params = KernelNodeParams(
+                function, block=launch.block, shared_bytes=launch.shared_bytes, kernel_params=pointers
+            )
+            before = ctypes.pointer(self._nodes[-1][0]) if self._nodes else None
+            self._nodes.append((node := ctypes.c_void_p(), params, values))
+            described = self._described(-1, launch, addresses)
+            self._call(
+                "cuGraphAddKernelNode", ctypes.pointer(node), graph, before, ctypes.c_size_t(bool(before)), described
+            )
+        self._executable = ctypes.c_void_p()
+        self._call("cuGraphInstantiateWithFlags", ctypes.pointer(self._executable), graph, ctypes.c_ulonglong(0))
+        weakref.finalize(self, self._driver.cuGraphExecDestroy, self._executable).atexit = False
+
+    def update(self, index: int, launch: Launch, addresses: Sequence[int]) -> None:
+        """Replays that are already queued stay as they were."""
+        described = self._described(index, launch, addresses)
+        self._call("cuGraphExecKernelNodeSetParams", self._executable, self._nodes[index][0], described)
+
+    def launch(self, stream: int) -> None:
+        self._call("cuGraphLaunch", self._executable, ctypes.c_void_p(stream))
+
+    def _described(self, index: int, launch: Launch, addresses: Sequence[int]) -> Any:
+        _, params, values = self._nodes[index]
+        params.grid[:], values[:] = launch.grid, [*addresses, *(value for _, value in launch.scalars)]
+        return ctypes.pointer(params)
+
+    def _call(self, function: str, *arguments: Any) -> None:
+        if result := getattr(self._driver, function)(*arguments):
+            self._driver.cuGetErrorName(result, ctypes.pointer(name := ctypes.c_char_p()))
+            raise Error(f"the CUDA driver's {function} failed: {(name.value or b'').decode() or result}")

@@ -204,6 +204,7 @@ class Gpu(Device):
             source = arrays[0] if isinstance(arrays[0], int) else arrays[0].data.ptr
             runtime.memcpyAsync(variable.ptr, source, nbytes, runtime.memcpyDeviceToDevice, self.stream.ptr)
 
+        vars(launcher)["functions"] = functions
         return launcher if kernel.is_plain else with_values
 
     def load_image(self, kernel: Kernel, cubin: bytes) -> Launcher:
@@ -212,6 +213,12 @@ class Gpu(Device):
             path = Path(folder, "kernel.cubin")
             path.write_bytes(cubin)
             return self.load(kernel, path)
+
+    def graph(self, launches: Sequence[tuple[Launcher, Launch, Sequence[int]]]) -> driver.KernelGraph:
+        """Of plain kernels' launches, with their buffers' addresses."""
+        self.cupy.cuda.Device(self.info.index).use()  # which gives a new thread its context
+        functions = (vars(launcher)["functions"][launch.entry].kernel.ptr for launcher, launch, _ in launches)
+        return driver.KernelGraph([(function, *rest[1:]) for function, rest in zip(functions, launches, strict=True)])
 
     def foreign_stream(self, handle: int) -> Any:
         """Another library's stream."""

@@ -19,7 +19,6 @@ class DType:
     spellings: str  # the others that a layer list may use
     tensor_capability: int | None = None  # the first GPU generation whose tensor cores multiply it
     truncated_products: int = 0  # how few those add in a step whose truncation always shrinks the sum
-    optional: bool = False  # as for an operator: files that were tuned before it existed keep serving
 
     @property
     def vector_widths(self) -> tuple[int, ...]:
@@ -37,7 +36,7 @@ class DType:
 
 FLOAT32 = DType("float32", 4, 2.0**-23, "fp32 f32 float single")
 FLOAT16 = DType("float16", 2, 2.0**-10, "fp16 f16 half", 70, 8)
-BFLOAT16 = DType("bfloat16", 2, 2.0**-7, "bf16 bfloat", 80, 8, optional=True)
+BFLOAT16 = DType("bfloat16", 2, 2.0**-7, "bf16 bfloat", 80, 8)
 DTYPES = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
 # No tensor has this type. It is what float32 operands are rounded to, where a workload's precision allows.
 TF32 = DType("tf32", 4, 2.0**-10, "tf_32 tensorfloat32", 80, 4)

@@ -1,14 +1,20 @@
 """Sizes that vary from call to call, and the formulas by which a launch follows them."""
 
 import itertools
-import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from gputune.core.errors import InputError, whole_number
 
-# A number, a size's name, or ("*" or "ceil", a, b), where "ceil" divides and rounds up.
+# A number, a size's name, or (an operation, a, b). "floor" and "ceil" divide by a positive number, and round.
 Formula = int | str | tuple[str, Any, Any]
+OPERATIONS: dict[str, tuple[Callable[[Any, Any], Any], str]] = {  # in Python, and in C
+    "+": (operator.add, "({0} + {1})"),
+    "*": (operator.mul, "{0} * {1}"),
+    "ceil": (lambda a, b: ceil_div(a, b), "(({0} + {1} - 1) / {1})"),
+    "floor": (operator.floordiv, "(({0}) / ({1}) - (({0}) % ({1}) < 0))"),
+}
 
 MOST_PIECES = 8
 
@@ -115,16 +121,26 @@ def checked_formula(formula: Any, names: Any) -> Formula:
 def evaluate(formula: Formula, sizes: Mapping[str, int]) -> int:
     if not isinstance(formula, tuple):
         return sizes[formula] if isinstance(formula, str) else formula
-    operands = [evaluate(each, sizes) for each in formula[1:]]
-    return math.prod(operands) if formula[0] == "*" else ceil_div(*operands)
+    value: int = OPERATIONS[formula[0]][0](evaluate(formula[1], sizes), evaluate(formula[2], sizes))
+    return value
+
+
+def size_name(number: int) -> str:
+    """What a model's formulas and generated kernels call one of its sizes."""
+    return f"size{number}"
+
+
+def names_in(formula: Formula) -> set[str]:
+    if isinstance(formula, tuple):
+        return names_in(formula[1]) | names_in(formula[2])
+    return {formula} if isinstance(formula, str) else set()
 
 
 def in_c(formula: Formula, variables: Mapping[str, str]) -> str:
     """`variables` has an expression of type long long for each name."""
     if not isinstance(formula, tuple):
         return variables[formula] if isinstance(formula, str) else str(formula)
-    a, b = (in_c(each, variables) for each in formula[1:])
-    return f"{a} * {b}" if formula[0] == "*" else f"(({a} + {b} - 1) / {b})"
+    return OPERATIONS[formula[0]][1].format(*(in_c(each, variables) for each in formula[1:]))
 
 
 def size_keys(shape: Sequence[int]) -> dict[int, tuple[Range, int]]:

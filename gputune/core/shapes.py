@@ -6,6 +6,7 @@ from typing import Any
 
 from gputune.core.errors import InputError, shown, whole_number
 from gputune.core.ranges import Range
+from gputune.core.symbols import Sym
 
 Shape = tuple[int, ...]
 
@@ -19,7 +20,7 @@ def format_shape(shape: Iterable[int]) -> str:
 
 
 def whole_numbers(name: str, values: Any, minimum: int, ranges: bool = False) -> Shape:
-    """With `ranges`, each may also be a Range, or the dict that stands for one in a file."""
+    """With `ranges`, each may also be a Range, the dict that stands for one in a file, or a graph's symbolic size."""
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise InputError(f"{name} must be a sequence of whole numbers, not {shown(values)}")
     values = list(itertools.islice(values, MAX_RANK + 1))
@@ -31,7 +32,9 @@ def whole_numbers(name: str, values: Any, minimum: int, ranges: bool = False) ->
     return tuple((ranges and _range(value)) or whole_number(each, value, minimum) for value in values)
 
 
-def _range(value: Any) -> Range | None:
+def _range(value: Any) -> Any:
+    if isinstance(value, Sym):
+        return value
     if isinstance(value, Range):
         return value.named(str(value.formula))  # a copy, so that each axis has its own
     ends = value.get("range") if isinstance(value, dict) and len(value) == 1 else None

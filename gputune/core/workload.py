@@ -48,8 +48,6 @@ class Workload(ABC):
     op: ClassVar[str]
     # Any other field is left out of the identity while it has its default, so that adding one renames nothing.
     always_named: ClassVar[tuple[str, ...]] = ("dtype",)
-    # Whether networks also run without it. Files that were tuned before the operator existed then keep serving.
-    optional: ClassVar[bool] = True
     vendor_library: ClassVar[str | None] = None  # "cudnn" or "cublas", where PyTorch's precision settings apply
     where_ranges: ClassVar[str] = "nowhere"  # ends the message "OP takes a Range ..."
     dtype: str
@@ -245,11 +243,11 @@ class Workload(ABC):
             for name, shape in shapes.items()
             for ours, theirs in zip(self.input_shapes.get(name, ()), shape, strict=False)
         }
-        changes = {
-            field.name: tuple(found.get(id(size), size) if isinstance(size, Range) else size for size in value)
-            for field in fields(self)  # type: ignore[arg-type]
-            if isinstance(value := getattr(self, field.name), tuple)
-        }
+        return self.with_each_size(lambda size: found.get(id(size), size) if isinstance(size, Range) else size)
+
+    def with_each_size(self, change: Callable[[int], int]) -> Self:
+        shapes = ((field.name, getattr(self, field.name)) for field in fields(self))  # type: ignore[arg-type]
+        changes = {name: tuple(map(change, shape)) for name, shape in shapes if isinstance(shape, tuple)}
         return replace(self, **changes)  # type: ignore[type-var]
 
     def describe(self) -> str:

@@ -94,9 +94,17 @@ def export(
         entries = list(filter(None, sound))
     if model is not None:
         from gputune.exports.model import planned
+        from gputune.library.planning import Options
 
-        catalog = Catalog(entries, None, leading.target, wrong, is_growing=True)
-        plan, entries = planned(model, shapes, example_inputs, catalog, leading.latest.device, **options)
+        catalog = Catalog(entries, None, leading.target, wrong)
+        plan, entries = planned(
+            model,
+            shapes,
+            example_inputs,
+            catalog,
+            leading.latest.device,
+            Options.checked(precision, weight_bits, group),
+        )
     if not entries:
         raise InputError(f"{records} has no layer with a working kernel; --for adds a network's default kernels")
     if clashing := [name for name, count in Counter(entry.name for entry in entries).items() if count > 1]:

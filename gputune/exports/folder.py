@@ -11,15 +11,14 @@ from gputune.core.errors import InputError
 from gputune.core.kernel import Kernel
 from gputune.core.space import config_from_key, config_key
 from gputune.core.target import Target
+from gputune.exports.migration import migrated
 from gputune.exports.model_files import PLAN, read_plan
-from gputune.exports.replacing import MANIFEST, checksums
+from gputune.exports.replacing import MANIFEST, PROBES, checksums
 from gputune.library.checks.probe import Probe
 from gputune.library.entry import Entry
 from gputune.plan.plan import Plan
 
-FORMAT = 2
-PLAIN_FORMAT = 1  # which earlier releases read: with no ranges, model, scalars, mangled names or further outputs
-PROBES = "checks.json"
+FORMAT = 3
 TIMES = ("seconds", "vendor_seconds", "stock_seconds")
 
 
@@ -44,12 +43,7 @@ def kernel_files(
             | {"source": f"{name}.cu", "cubin": f"{name}.cubin"}
             | kernel
         )
-    version = (
-        FORMAT
-        if has_model or any(k.ranges or k.symbols or not k.is_plain for k in (entry.kernel for entry in entries))
-        else PLAIN_FORMAT
-    )
-    manifest = {"format": version, "target": target.name, "arch": target.arch, "device": device, "compiler": compiler}
+    manifest = {"format": FORMAT, "target": target.name, "arch": target.arch, "device": device, "compiler": compiler}
     files[PROBES] = json.dumps({e.name: [probe.to_dict() for probe in e.probes] for e in entries}).encode() + b"\n"
     if has_model:
         manifest["model"] = PLAN
@@ -65,9 +59,9 @@ def read_folder(folder: Path) -> Export:
             raise InputError(
                 f"{folder} has export format {manifest['format']}, newer than this gputune's {FORMAT}; upgrade gputune"
             )
-        files = _verified_files(folder)
+        files = migrated(_verified_files(folder))
         manifest = json.loads(files[MANIFEST])
-        probes = json.loads(files.get(PROBES, b"{}"))  # an older export lacks them
+        probes = json.loads(files[PROBES])
         entries = [_entry(manifest, kernel, files, probes.get(kernel["name"], ())) for kernel in manifest["kernels"]]
         if "model" not in manifest:
             return Export(entries, None)
@@ -96,7 +90,6 @@ def _verified_files(folder: Path) -> dict[str, bytes]:
 def _entry(
     manifest: Mapping[str, Any], kernel: Mapping[str, Any], files: Mapping[str, bytes], probes: Sequence[Any]
 ) -> Entry:
-    kernel = {"stock_seconds": None, **kernel}  # an older export lacks it
     return Entry(
         device=manifest["device"],
         target=Target(**manifest["hardware"]),

@@ -1,20 +1,19 @@
 """The Plan of a model that is being exported, and the entries of its kernels."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from gputune.core.errors import InputError
-from gputune.core.files import PathLike
 from gputune.core.kernel import Kernel
+from gputune.core.space import Config
+from gputune.core.symbols import TooManyParts
 from gputune.core.trial import DEFAULT
 from gputune.core.workload import Workload
-from gputune.graph.sizes import Mismatch
+from gputune.library.choice import Chooser
 from gputune.library.entry import GENERATED, Entry
 from gputune.library.loader import KernelLoader
 from gputune.library.lookup import Catalog
-from gputune.library.planning import Network
+from gputune.library.planning import OnnxNetwork, Options, plan_model
 from gputune.plan.plan import Plan
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import OPERATORS
@@ -22,49 +21,48 @@ from gputune.templates.ops import OPERATORS
 Shapes = Mapping[str, Sequence[int]] | None
 
 
+class _Collector(Chooser):
+    """It loads no kernel, and makes an entry of each that the files lack."""
+
+    def __init__(self, catalog: Catalog, device: str) -> None:
+        super().__init__(KernelLoader(catalog, None, strict=False, may_compile=True))
+        self.entries = {entry.name: entry for entry in catalog.entries if entry.workload["op"] in OPERATORS}
+        self._device = device
+
+    def obtain(self, workload: Workload, config: Config | None, is_task: bool) -> tuple[str, Kernel]:
+        if workload.name not in self.entries:
+            tunable = BuiltInKernel(workload, self.loader.catalog.target)
+            config = config or self.loader.lookup(workload).config  # a similar layer's winner, or the default
+            self.entries[workload.name] = Entry.untuned(tunable, [], self._device, config)
+        return workload.name, self.entries[workload.name].kernel
+
+
 def planned(
-    model: Any,
-    shapes: Shapes,
-    example_inputs: Any,
-    catalog: Catalog,
-    device: str,
-    **options: Any,
+    model: Any, shapes: Shapes, example_inputs: Any, catalog: Catalog, device: str, options: Options
 ) -> tuple[Plan, list[Entry]]:
     """The catalog's entries come back, with those that the model needs besides."""
-    entries, target = catalog.entries, catalog.target
-    with tempfile.TemporaryDirectory() as scratch:
-        path, shapes = _as_onnx(model, shapes, example_inputs, Path(scratch))
-        loader = KernelLoader(catalog, None, strict=False, may_compile=True)
-        network = Network(loader, path, **options)
-    known = {entry.name: entry for entry in entries if entry.workload["op"] in OPERATORS}
-
-    def obtain(workload: Workload, is_task: bool) -> Kernel:
-        if workload.name not in known:
-            tunable = BuiltInKernel(workload, target)
-            # A similar layer's winner, or the default.
-            known[workload.name] = Entry.untuned(tunable, [], device, loader.lookup(workload).config)
-        return known[workload.name].kernel
-
+    collector = _Collector(catalog, device)
     try:
-        plan = network.plan(shapes or {}, obtain)
-    except Mismatch as error:
+        plan = _plan(model, shapes, example_inputs, options, collector)
+    except TooManyParts as error:
         raise InputError(f"these ranges cannot be exported, as {error}; fix that size, or narrow its range") from error
+    added = [
+        collector.entries.get(name)
+        or Entry({"op": GENERATED, "name": name}, [], device, catalog.target, DEFAULT, {}, kernel, "")
+        for name, kernel in plan.kernels.items()
+    ]
+    return plan, [*catalog.entries, *(entry for entry in added if entry not in catalog.entries)]
+
+
+def _plan(model: Any, shapes: Shapes, example_inputs: Any, options: Options, chooser: Chooser) -> Plan:
+    if hasattr(model, "named_modules"):
+        from gputune.frontend.torch.exported import ExportedModule
+
+        module = ExportedModule(model, example_inputs, shapes)
+        return plan_model(module.graph, module.sizes, module.output_names, options, chooser)
+    if example_inputs is not None:
+        raise InputError("example_inputs is for a PyTorch module; an ONNX file takes shapes")
+    plan = (network := OnnxNetwork(model, options)).plan(shapes or {}, chooser)
     if network.texts.ports:
         raise InputError(f"an exported model takes and gives numbers, but {min(network.texts.ports)!r} is text")
-    generated = [
-        Entry({"op": GENERATED, "name": name}, [], device, target, DEFAULT, {}, kernel, "")
-        for name, kernel in plan.kernels.items()
-        if name not in known
-    ]
-    added = [entry for name, entry in known.items() if name in plan.kernels and entry not in entries]
-    return plan, [*entries, *added, *generated]
-
-
-def _as_onnx(model: Any, shapes: Shapes, example_inputs: Any, folder: Path) -> tuple[PathLike, Shapes]:
-    if not hasattr(model, "named_modules"):
-        if example_inputs is not None:
-            raise InputError("example_inputs is for a PyTorch module; an ONNX file takes shapes")
-        return model, shapes
-    from gputune.frontend.torch.exported import module_to_onnx
-
-    return module_to_onnx(model, example_inputs, shapes, folder)
+    return plan

@@ -18,6 +18,7 @@ from gputune.core.errors import Error, InputError
 from gputune.core.files import copy_access, replace_file, sync_folder
 
 MANIFEST = "manifest.json"
+PROBES = "checks.json"
 CHECKSUMS = "SHA256SUMS"  # as `sha256sum --check` reads it. Who edits an export has to write it anew
 WRITTEN = "written.json"  # so this says what the files were
 

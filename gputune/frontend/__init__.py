@@ -115,15 +115,10 @@ def _read(source: Any, given: Mapping[str, Any], weights: WeightFormat | None) -
             else read_layer_list(typed_path("the layer list", source))
         )
         return TaskList((_quantized(task, weights) for task in tasks), tasks.untuned)
-    from gputune.graph.tasks import graph_tasks
-
     if kind == "onnx":
-        from gputune.frontend.onnx.model import OnnxModel
-        from gputune.frontend.onnx.ranges import samples
+        from gputune.frontend.onnx.tasks import onnx_tasks
 
-        model = OnnxModel(source)
-        graphs = (replace(model.graph(shapes), weights=weights) for shapes in samples(model, given.get("shapes") or {}))
-        return graph_tasks(next(graphs), graphs)
+        return onnx_tasks(source, given.get("shapes") or {}, weights)
     from gputune.frontend.torch.tasks import module_tasks
 
     return module_tasks(source, given.get("example_inputs"), weights)

@@ -5,7 +5,7 @@ becomes an output channel, and the channels are then spread over the image.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ import numpy as np
 from gputune.core.errors import InputError
 from gputune.core.shapes import WINDOW_LIMIT, Shape
 from gputune.core.workload import Array
-from gputune.graph.ir import Graph, Node
 from gputune.graph.operand import Operand
 
 MOST_FILTERS = 2**24  # with all their phases
@@ -66,9 +65,23 @@ def in_2d(shape: Shape) -> Shape:
     return (*shape[:2], 1, *shape[2:]) if len(shape) == 3 else shape
 
 
-def is_recast(graph: Graph, node: Node) -> bool:
-    """Whether it stands for a 1-D or transposed convolution. The first release left those alone."""
-    return node.op == "Conv2d" and ("spread" in node.attributes or len(graph.shape(node.inputs[1])) == 3)
+def cropping(attributes: Mapping[str, Any], x: Shape, w: Shape) -> tuple[Shape, list[int]]:
+    """The result's shape, and what is cut from each axis's start. ONNX's inference errs for some `auto_pad`."""
+    get, rank, mode = attributes.get, len(x) - 2, attributes.get("auto_pad", "NOTSET")
+    strides, dilations = get("strides", [1] * rank), get("dilations", [1] * rank)
+    axes = zip(x[2:], w[2:], strides, dilations, get("output_padding", [0] * rank), strict=True)
+    whole = [(size - 1) * step + (taps - 1) * gap + 1 + extra for size, taps, step, gap, extra in axes]
+    if "output_shape" in attributes or mode.startswith("SAME"):
+        sizes = get("output_shape", [size * step for size, step in zip(x[2:], strides, strict=True)])[-rank:]
+        totals = [full - size for full, size in zip(whole, sizes, strict=True)]
+        if min(totals) < 0 and "output_shape" not in attributes:
+            raise InputError(f"runtimes disagree on {mode} where the window is smaller than the stride")
+        before = [max(0, total // 2 if mode == "SAME_UPPER" else total - total // 2) for total in totals]
+    else:
+        pads = get("pads", [0] * 2 * rank) if mode == "NOTSET" else [0] * 2 * rank
+        before = pads[:rank]
+        sizes = [full - first - last for full, first, last in zip(whole, before, pads[rank:], strict=True)]
+    return (x[0], w[1] * get("group", 1), *sizes), before
 
 
 def plain(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int) -> dict[str, Any]:
@@ -84,7 +97,7 @@ def transposed(
     """`before` is the padding that is cut from the start of each axis; the rest follows from the result's shape `y`."""
     if len(x) == 3:
         x, w, y, stride, before, dilation = in_2d(x), in_2d(w), in_2d(y), [1, *stride], [0, *before], [1, *dilation]
-    if min(*x, *w, *y, *stride, *dilation, groups) < 1:
+    if min(*x[1:], *w, *y[1:], *stride, *dilation, groups) < 1:
         raise InputError("its sizes, strides, dilations and groups must be positive")
     if x[1] != w[0] or w[0] % groups:
         raise InputError(f"its weight of shape {list(w)} does not fit {x[1]} channels in {groups} groups")

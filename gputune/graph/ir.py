@@ -1,8 +1,9 @@
-"""A network with known shapes, as both ONNX and PyTorch are lowered to it."""
+"""The graph that both ONNX and PyTorch are translated to. A size in it is a number, or a symbolic expression."""
 
+import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from gputune.core.errors import InputError
 from gputune.core.quantization import GROUP, checked_format
 from gputune.core.shapes import Shape
+from gputune.core.symbols import Scope
 from gputune.core.workload import Array, Workload
 from gputune.templates.ops.dense import Dense
 
@@ -22,6 +24,13 @@ MAX_KNOWN_ELEMENTS = 2**27
 class Value(NamedTuple):
     shape: Shape | None = None  # None where it is unknown
     dtype: str | None = None
+
+
+class Weight(NamedTuple):
+    """A value that follows from a module's parameters and buffers alone, which may change between calls."""
+
+    key: Hashable  # the same wherever it is the same function of the same tensors
+    read: Callable[[], Array]
 
 
 class WeightFormat(NamedTuple):
@@ -44,9 +53,9 @@ class Node:
 
     Conv2d (x, OIHW weight, bias), with the keywords of the workload as attributes; Dense (x, [N, K] weight, bias);
     Add and Mul with two inputs and NumPy's broadcasting; Activation, with the attribute `function`;
-    Attention (q, k, v, mask), on 4 axes, with `causal` and `scale`; Rsqrt; Repeat, of each entry along `axis`.
+    Attention (q, k, v, mask), on 4 axes, with `causal` and `scale`; Rsqrt; Sizes, whose `sizes` are its
+    numbers. Settings, such as a Slice's starts, are attributes and never inputs.
     An Add's `host` is an input that must not be rounded first: the layer that gives it takes the other as its residual.
-    A Slice may leave out the axis that it cuts to one entry.
     """
 
     op: str
@@ -54,24 +63,25 @@ class Node:
     inputs: list[str]  # "" for one that is left out
     outputs: list[str]
     attributes: dict[str, Any] = field(default_factory=dict)
-    note: str = ""  # why it is not tuned, where one might expect it to be
-    # Set by a reader where the node is one optional operator, with nothing to fuse. Its inputs are the workload's.
+    note: str = ""  # why gputune cannot run it
+    # Where the node is one tuned operator, with nothing to fuse. Its inputs are the workload's.
     workload: Workload | None = None
 
 
 @dataclass
 class Graph:
+    scope: Scope = field(default_factory=Scope)
     nodes: list[Node] = field(default_factory=list)  # in an order in which they can run
     values: dict[str, Value] = field(default_factory=dict)
-    constants: dict[str, Any] = field(default_factory=dict)  # NumPy arrays, or PyTorch tensors
+    constants: dict[str, Any] = field(default_factory=dict)  # NumPy arrays
+    weights: dict[str, Weight] = field(default_factory=dict)
+    is_frozen: bool = False  # its weights stay as they are, like constants
+    inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     tf32_ops: tuple[str, ...] = ()  # of Conv2d, Dense and MatMul, those whose float32 layers may use TF32
-    weights: WeightFormat | None = None  # for the dense layers whose weights are constant
-    sizes_vary: bool = False  # its shapes stand for others too, so no layer is left out for being small
-    literals: dict[str, float] = field(default_factory=dict)  # constants as written, before a dtype rounded them
-    # Values that depend on no input, though nodes compute them. Each function gives one as a NumPy array, or None.
-    computed: dict[str, Callable[[], Array | None]] = field(default_factory=dict)
-    folded: list[Node] = field(default_factory=list)  # the nodes whose results are among the constants, in order
+    quantization: WeightFormat | None = None  # for the dense layers' weights
+    # For a value that fusion has made up, the nodes that give it where its layer does not run.
+    recipes: dict[str, list[Node]] = field(default_factory=dict)
 
     @cached_property
     def _readers(self) -> dict[str, list[Node]]:
@@ -93,29 +103,33 @@ class Graph:
     def _outputs(self) -> set[str]:
         return set(self.outputs)
 
-    def numbers(self, constant: str) -> Array:
-        """In float64, on the host."""
-        require_storable(constant, value := self.constants[constant])
-        return np.asarray(value.detach().cpu().double().numpy() if hasattr(value, "detach") else value, np.float64)
+    def is_weight(self, value: str) -> bool:
+        """Whether it depends on no input."""
+        return value in self.constants or value in self.weights
+
+    def is_constant(self, value: str) -> bool:
+        """Whether a Plan may keep a copy of it."""
+        return value in self.constants or (self.is_frozen and value in self.weights)
+
+    def array(self, value: str) -> Array:
+        array: Array = self.constants[value] if value in self.constants else self.weights[value].read()
+        require_storable(value, array)
+        return array
+
+    def numbers(self, value: str) -> Array:
+        return np.asarray(self.array(value), np.float64)
+
+    def key(self, value: str) -> Hashable:
+        return self.weights[value].key if value in self.weights else content_key(self.constants[value])
 
     def known(self, value: str) -> Array | None:
-        """Its numbers, if they depend on no input and are few enough to look at."""
-        shape = self.values[value].shape
-        if shape is None or math.prod(shape) > MAX_KNOWN_ELEMENTS:
-            return None
-        if value in self.computed:
-            return self.computed[value]()
-        dtype = self.values[value].dtype or ""
-        if not dtype.startswith(("bool", "int", "uint", "float", "bfloat")):
-            return None
-        if value not in self.constants or getattr(self.constants[value], "is_meta", False):
-            return None
-        return self.numbers(value)
+        """A constant's numbers, if they are few enough to look at. No rule may look at a weight's."""
+        is_number = (self.values[value].dtype or "").startswith(("bool", "int", "uint", "float", "bfloat"))
+        is_small = value in self.constants and self.constants[value].size <= MAX_KNOWN_ELEMENTS
+        return self.numbers(value) if is_number and is_small else None
 
     def scalar(self, value: str) -> float:
         """NaN unless it is one known number."""
-        if value in self.literals:
-            return self.literals[value]
         numbers = self.known(value) if set(self.shape(value)) <= {1} else None
         return math.nan if numbers is None else float(numbers.item())
 
@@ -144,6 +158,10 @@ class Graph:
     def sole_reader(self, value: str) -> Node | None:
         readers = self.readers(value)
         return readers[0] if len(readers) == 1 else None
+
+
+def content_key(array: Array) -> Hashable:
+    return array.shape, array.dtype, hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view("uint8").data).digest()
 
 
 def require_storable(name: str, value: Any) -> None:

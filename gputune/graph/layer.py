@@ -1,7 +1,7 @@
 """A layer: nodes that run as one kernel, and how that kernel's parameters derive from the graph's constants."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,12 +14,13 @@ from gputune.core.workload import Array, Workload
 from gputune.graph.convolutions import Spread, in_2d
 from gputune.graph.ir import Graph, Node
 from gputune.graph.operand import Operand
-from gputune.graph.passes.layouts import TO_NHWC, is_nhwc
 from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.conv2d import Conv2d
 from gputune.templates.ops.dense import Dense
 from gputune.templates.ops.norm import Norm
 from gputune.tuner.task import at_precision
+
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 @dataclass(eq=False)
@@ -27,7 +28,7 @@ class Layer:
     """It runs in the place of the last of its `nodes`."""
 
     nodes: list[Node]
-    folded: list[Node] = field(default_factory=list)  # per-channel constants that go into the weight and bias
+    folded: list[Node] = field(default_factory=list)  # per-channel weights that go into the weight and bias
     residual: str | None = None
     activation: str | None = None
     precision: str | None = None
@@ -39,6 +40,7 @@ class Layer:
     # Where no node has the kernel's result: a new value's name, and how the nodes' values follow from that.
     made: str | None = None
     derived: dict[str, Operand] = field(default_factory=dict)
+    whole: "Layer | None" = None  # the tuned layer that it runs a part of
 
     @property
     def head(self) -> Node:
@@ -59,15 +61,15 @@ class Layer:
     @property
     def channels_last(self) -> bool:
         """Whether the kernel sees the graph's NCHW tensors as NHWC."""
-        return not self.given and is_nhwc(self.head)
+        return not self.given and self.head.attributes.get("layout") == "NHWC"
 
     @property
     def spread(self) -> Spread | None:
         """Of a transposed convolution."""
         return self.head.attributes.get("spread")
 
-    def is_constant_dense(self, graph: Graph) -> bool:
-        return self.head.op == "Dense" and all(name in graph.constants for name in self.head.inputs[1:] if name)
+    def is_dense_on_weights(self, graph: Graph) -> bool:
+        return self.head.op == "Dense" and all(map(graph.is_weight, filter(None, self.head.inputs[1:])))
 
     def workload(self, graph: Graph) -> Workload:
         """Raises InputError if no kernel can compute it."""
@@ -103,21 +105,35 @@ class Layer:
         }
         if self.head.op == "Dense":
             dense = Dense(self.sources["x"].shape if self.sources else x, w, **epilogue)
-            return graph.weights.applied(dense) if graph.weights and self.head.inputs[1] in graph.constants else dense
+            is_quantized = graph.quantization and graph.is_weight(self.head.inputs[1])
+            return graph.quantization.applied(dense) if graph.quantization and is_quantized else dense
         layout = self.head.attributes["layout"]
         x, w = image_shape(layout, x[0], x[1], x[2:]), filter_shape(layout, w[0], w[1], w[2:])
         settings = {key: value for key, value in self.head.attributes.items() if key != "spread"}
         return Conv2d(x, w, **settings, **epilogue)
 
+    def needs_copies(self, graph: Graph) -> bool:
+        """Whether its kernel takes weights that are folded, stacked or quantized."""
+        return bool(self.folded or self.parts or getattr(self.workload(graph), "weight_bits", None))
+
+    def weight_names(self, graph: Graph) -> list[str]:
+        if self.parts:
+            return [name for part in self.parts for name in part.weight_names(graph)]
+        own = filter(graph.is_weight, self.head.inputs[1:] if self.head.op in ("Conv2d", "Dense") else ())
+        return [*own, *(name for node in self.folded for name in self._folded_in(node))]
+
+    def _folded_in(self, node: Node) -> list[str]:
+        return [name for name in node.inputs if name not in self.nodes[self.nodes.index(node) - 1].outputs]
+
     def operands(self, graph: Graph) -> dict[str, Operand]:
-        """What the kernel is called with, by buffer and in order, once its `parameters` are bound."""
-        buffers, found = self.workload(graph).input_shapes, self._inputs(graph)
-        fixed = () if (self.given or self.head.workload) and not isinstance(self.given, Norm) else ("w", "bias")
-        return {
-            key: found[key]
-            for key in buffers
-            if key in found and not (key in fixed and found[key].name in graph.constants)
-        }
+        """What the kernel is called with besides its `parameters`, by buffer."""
+        found = self._inputs(graph)
+        if self.needs_copies(graph):
+            found = {
+                key: each for key, each in found.items() if key not in ("w", "bias") or not graph.is_weight(each.name)
+            }
+        orders = {key: order for key in found if (order := self._axis_order(key))}
+        return {key: each.transposed(orders[key]) if key in orders else each for key, each in found.items()}
 
     def _inputs(self, graph: Graph) -> dict[str, Operand]:
         if self.given:
@@ -134,47 +150,49 @@ class Layer:
 
     def results(self, graph: Graph) -> dict[str, Operand]:
         """The values that it gives, each as changes to the kernel's output."""
-        value = graph.values[self.output]
-        written = value if self.channels_last else value._replace(shape=self.workload(graph).output)
-        result, shape = Operand(self.output, written), graph.shape(self.output)
-        return {
-            self.output: self.spread.applied(result, shape) if self.spread else result.reshaped(shape)
-        } | self.derived
+        value, shape = graph.values[self.output], graph.shape(self.output)
+        result = Operand(self.output, value._replace(shape=self.workload(graph).output))
+        result = result.transposed(TO_NCHW) if self.channels_last else result
+        result = self.spread.applied(result, shape) if self.spread else result.reshaped(shape)
+        return {self.output: result} | self.derived
 
-    def axis_order(self, buffer: str) -> tuple[int, ...] | None:
+    def _axis_order(self, buffer: str) -> tuple[int, ...] | None:
         """How to permute the graph's tensor into the kernel's buffer, if they differ."""
         if not self.channels_last or buffer == "bias":
             return None
         return (2, 3, 1, 0) if buffer == "w" and self.head.op == "Conv2d" else TO_NHWC
 
     def parameters(self, graph: Graph) -> dict[str, Array]:
-        """The buffers that follow from constants: folded, stacked, quantized, and laid out for the kernel."""
-        workload, found = self.workload(graph), self.exact_parameters(graph)
-        if "w" in found and self.head.op == "Conv2d":
-            found["w"] = found["w"].reshape(in_2d(found["w"].shape))
-        if "w" in found and (order := self.axis_order("w")):
-            found["w"] = found["w"].transpose(order)
+        """The buffers that are no operands: folded, stacked, quantized, and laid out for the kernel."""
+        workload = self.workload(graph)
+        if isinstance(workload, Norm):  # which has ones and zeros where the network has no gain or offset
+            found = {key: np.full(workload.length, float(key == "w")) for key in ("w", "bias")}
+        else:
+            found = self.exact_parameters(graph)
+        if self.head.op == "Conv2d":
+            found["w"] = found["w"].reshape(in_2d(found["w"].shape)).transpose(self._axis_order("w") or range(4))
         if isinstance(workload, Dense) and (bits := workload.weight_bits):
             found["w"], found["scales"] = quantization.quantize(found["w"], workload.dtype, bits, workload.group)
         return {key: np.array(array, workload.dtype_of(key), order="C") for key, array in found.items()}
 
+    def parameters_key(self, graph: Graph) -> Hashable:
+        """The same for layers with the same `parameters`, at any sizes."""
+        workload = self.workload(graph)
+        if isinstance(workload, Norm):
+            return workload.length, workload.dtype
+        if self.parts:
+            return tuple(part.parameters_key(graph) for part in self.parts)
+        weights = tuple(map(graph.key, self.weight_names(graph)))
+        folds = tuple((node.op, node.attributes.get("epsilon")) for node in self.folded)
+        return weights, folds, self.channels_last, graph.quantization
+
     def exact_parameters(self, graph: Graph) -> dict[str, Array]:
         if self.parts:
             return _stacked([part.exact_parameters(graph) for part in self.parts])
-        if isinstance(self.given, Norm):
-            return {
-                key: graph.numbers(self.sources[key].name).reshape(shape)
-                if key in self.sources
-                else np.full(shape, float(key == "w"))
-                for key, shape in self.given.input_shapes.items()
-                if key not in self.operands(graph)
-            }
-        if self.given or self.head.workload:
-            return {}
         names = {"w": self.head.inputs[1], "bias": self.bias}
-        found = {key: graph.numbers(name) for key, name in names.items() if name in graph.constants and name}
+        found = {key: graph.numbers(name) for key, name in names.items() if name and graph.is_weight(name)}
         for node in self.folded:
-            given = [graph.numbers(name).reshape(-1) for name in node.inputs if name in graph.constants]
+            given = [graph.numbers(name).reshape(-1) for name in self._folded_in(node)]
             if self.spread:
                 given = [each.repeat(math.prod(self.spread.stride)) if each.size > 1 else each for each in given]
             scale, shift = (given[0], None) if node.op == "Mul" else (np.ones(1), given[0])
@@ -193,18 +211,3 @@ def _stacked(parts: Sequence[dict[str, Array]]) -> dict[str, Array]:
     if any("bias" in part for part in parts):
         found["bias"] = np.concatenate([part.get("bias", np.zeros(len(part["w"]))) for part in parts])
     return found
-
-
-def remaining(graph: Graph, layers: Sequence[Layer]) -> tuple[list[Node], set[str]]:
-    """The nodes that still have to run beside these layers, and the values that anything then reads."""
-    places = {layer.nodes[-1]: layer for layer in layers}
-    covered = {node for layer in layers for node in layer.covered}
-    nodes, needed = [], set(graph.outputs)
-    for node in reversed(graph.nodes):
-        if node in places:
-            needed.update(operand.name for operand in places[node].operands(graph).values())
-        # A node that nothing ever read may be there for its effect.
-        elif node not in covered and (needed.intersection(node.outputs) or not any(map(graph.is_read, node.outputs))):
-            nodes.append(node)
-            needed.update(filter(None, node.inputs))
-    return nodes[::-1], needed

@@ -1,4 +1,4 @@
-"""How a graph's value becomes a kernel's buffer, or the reverse. Each way of running a graph carries the steps out."""
+"""How a graph's value becomes a kernel's buffer, or the reverse."""
 
 from typing import Any, NamedTuple
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gputune.core.shapes import Shape
-from gputune.graph.sizes import Dim
+from gputune.core.symbols import Dim, varies
 
-SETTINGS = {"first": 1, "scales": 2, "sizes": 3}  # the inputs that count as attributes here, as lists
+SETTINGS = ("first", "scales", "sizes")  # the inputs after the image, which count as attributes here
 LONGEST_TABLE = 2**24
 TIE = 1e-6  # so near to the middle between two pixels, a coordinate counts as on it
 NEAREST: dict[str, Callable[[Any], Any]] = {
@@ -35,13 +35,14 @@ def resized_shape(settings: Mapping[str, Any], shape: Shape) -> Shape:
     """ONNX's own inference multiplies in float64."""
     sizes, axes = list(shape), _axes(settings, len(shape))
     if scales := _given_scales(settings):
-        new: list[Any] = [np.float32(scale) * np.float32(shape[axis]) for scale, axis in zip(scales, axes, strict=True)]
+        pairs = zip(scales, (shape[axis] for axis in axes), strict=True)
+        new = [size if scale == 1 else np.float32(scale) * np.float32(int(size)) for scale, size in pairs]
     elif (scale := _common_scale(settings, shape)) is not None:
-        new = [float(scale * np.float32(shape[axis])) + 0.5 for axis in axes]
+        new = [float(scale * np.float32(int(shape[axis]))) + 0.5 for axis in axes]
     else:
         new = settings["sizes"]
     for axis, size in zip(axes, new, strict=True):
-        sizes[axis] = int(size)
+        sizes[axis] = size if varies(size) else int(size)
     return tuple(sizes)
 
 

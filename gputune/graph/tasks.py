@@ -1,98 +1,119 @@
-"""A graph's tasks: at one size, or spanning the same network's graphs at several."""
+"""The tasks of a network, from its graphs at the sizes that it may have."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from gputune.core.errors import InputError
-from gputune.core.ranges import Range
+from gputune.core.ranges import Range, evaluate, lowest, size_name
+from gputune.core.symbols import ends, formula, varies
 from gputune.core.workload import Workload
 from gputune.graph.ir import Graph, Node
-from gputune.graph.layer import remaining
-from gputune.graph.passes.choices import Merit
-from gputune.graph.passes.fusion import fuse, is_too_small
-from gputune.graph.views import RESHAPES
+from gputune.graph.layer import Layer
+from gputune.graph.operators import RESHAPES
+from gputune.graph.passes.fusion import fuse
+from gputune.graph.schedule import schedule
 from gputune.tuner.task import Task, TaskList
 
 
-def graph_tasks(graph: Graph, smaller: Iterable[Graph] = (), merit: Merit | None = None) -> TaskList:
-    """With `smaller`, each workload has Ranges from its lowest sizes there to those in `graph`.
+class Work(NamedTuple):
+    """One layer or node of a graph."""
 
-    A size of 1 can change what broadcasts, and so what fuses. A layer that differs for it gets a further task.
-    """
-    layers = fuse(graph, merit)
-    rest = [(node.op, node.note) for node in remaining(graph, layers)[0] if node.op not in RESHAPES]
-    # By the value of a layer's head: the lists of its workloads that one kernel can serve.
-    groups = {layer.head.outputs[0]: [[layer.workload(graph)]] for layer in layers}
-    heads: dict[str, Node] = {layer.head.outputs[0]: layer.head for layer in layers}
-    usual, unspanned = set(groups), {}
-
-    def ones(graph: Graph, value: str) -> int:
-        return graph.shape(value).count(1)
-
-    for other in smaller:
-        # An addition that is large at its highest size needs a range that reaches its lowest.
-        for layer in fuse(replace(other, sizes_vary=True), merit):
-            key, workload = layer.head.outputs[0], layer.workload(other)
-            heads.setdefault(key, layer.head)
-            known = groups.setdefault(key, [])
-            if group := next((group for group in known if spanning([*group, workload])), None):
-                group.append(workload)
-            elif not graph.sizes_vary and is_too_small(workload, merit):
-                continue
-            elif key in usual and ones(other, key) == ones(graph, key) and _differ_in_shapes(known[0][0], workload):
-                unspanned[key] = f"{workload.op} takes a Range {workload.where_ranges}"
-            else:
-                known.append([workload])
-    rest += [(heads[key].op, f"its sizes vary, and {reason}") for key, reason in unspanned.items()]
-    spans = [
-        (key in usual and not index, key, whole)
-        for key in groups
-        for index, group in enumerate(groups[key])
-        if key not in unspanned and (whole := spanning(group))
-    ]
-    main = [Task(workload, name=heads[key].name) for is_main, key, workload in spans if is_main]
-    covering = {task.workload for task in main if isinstance(task.workload, Workload) and task.workload.ranges}
-    further = [
-        Task(workload, name=heads[key].name)
-        for is_main, key, workload in spans
-        if not is_main and not any(isinstance(wider, Workload) and wider.serves(workload) for wider in covering)
-    ]
-    untuned = [f"{n} × {op}" + (f" ({note})" if note else "") for (op, note), n in Counter(rest).most_common()]
-    return TaskList(optional_last(main) + optional_last(further), untuned)
+    place: Hashable  # the same for it in each graph of the network
+    name: str
+    workload: Workload | None
+    untuned: str = ""
 
 
-def optional_last(tasks: Iterable[Task]) -> list[Task]:
-    """So that a new operator or dtype leaves the other tasks their numbers."""
+def is_symbolic(workload: Workload) -> bool:
+    return any(varies(*shape) for shape in workload.shapes.values())
 
-    def newness(task: Task) -> tuple[bool, ...]:
-        workload = task.workload
-        return (workload.element.optional, workload.optional) if isinstance(workload, Workload) else ()
 
-    return sorted(tasks, key=newness)
+def ranged(workload: Workload) -> Workload | None:
+    """With a Range for each symbolic size. None if its operator takes none there."""
+    if not is_symbolic(workload):
+        return workload
+    with contextlib.suppress(InputError):
+        whole = workload.with_sizes({name: _range(*ends(size)) for name, size in workload.free_sizes().items()})
+        return None if is_symbolic(whole) else whole
+    return None
+
+
+def at_sizes(workload: Workload, sizes: Sequence[int]) -> Workload:
+    named = {size_name(at): size for at, size in enumerate(sizes)}
+    return workload.with_each_size(lambda size: evaluate(formula(size), named))
+
+
+def is_generated(graph: Graph, layer: Layer) -> bool:
+    """Whether its sizes vary as no tuned kernel's may, and a generated kernel can do its nodes."""
+    return (
+        layer.head.op not in ("Conv2d", "Dense", "Attention") and not layer.made and not ranged(layer.workload(graph))
+    )
+
+
+def graph_work(graph: Graph, owner: Hashable = None) -> list[Work]:
+    """Its workloads are symbolic. Graphs with one `owner` are the same part of a network."""
+    layers, seen, found = fuse(graph), Counter[Hashable](), []
+    rest = [step for step in schedule(graph, layers) if isinstance(step, Node) and step.op not in (*RESHAPES, "Sizes")]
+    for step in (*layers, *rest):
+        node, workload = (step, None) if isinstance(step, Node) else (step.head, step.workload(graph))
+        seen[place := (owner, node.name, workload.op if workload else node.op)] += 1
+        untuned = node.op + (f" ({node.note})" if node.note else "")
+        work = Work((place, seen[place]), node.name, workload, untuned)
+        found.append(over_bounds(work) if isinstance(step, Layer) and is_generated(graph, step) else work)
+    return found
+
+
+def over_bounds(work: Work) -> Work:
+    """For all the sizes that its symbols may have."""
+    if work.workload is None or (whole := ranged(work.workload)):
+        return work._replace(workload=work.workload and whole)
+    cause = f"its sizes vary, and {work.workload.op} takes a Range {work.workload.where_ranges}"
+    return work._replace(workload=None, untuned=f"{work.untuned} ({cause})")
+
+
+def tasks_of(work: Iterable[Work]) -> TaskList:
+    """A layer gets one task that spans its workloads, and further ones where it differs in more than its sizes."""
+    groups: dict[Hashable, list[Work]] = {}
+    untuned = {}
+    for each in work:
+        known = groups.setdefault(each.place, [])
+        if each.workload is None:
+            untuned[each.place] = each.untuned
+            continue
+        for at, other in enumerate(known):
+            if other.workload and (whole := spanning([other.workload, each.workload])):
+                known[at] = other._replace(workload=whole)
+                break
+        else:
+            known.append(each)
+    first, further = (
+        [each for known in groups.values() for each in known[part]] for part in (slice(1), slice(1, None))
+    )
+    wide = {each.workload for each in first if each.workload and each.workload.ranges}
+    further = [each for each in further if not any(each.workload and other.serves(each.workload) for other in wide)]
+    counts = Counter(untuned.values()).most_common()
+    return TaskList(
+        (Task(each.workload, name=each.name) for each in first + further if each.workload),
+        [f"{count} × {text}" for text, count in counts],
+    )
 
 
 def spanning(workloads: Sequence[Workload]) -> Workload | None:
-    """One that serves them all. The first has the highest sizes."""
-    first, sizes = workloads[0], [workload.free_sizes() for workload in workloads]
-    if all(workload == first for workload in workloads):
-        return first
-    if any(type(workload) is not type(first) for workload in workloads) or any(
-        s.keys() != sizes[0].keys() for s in sizes
-    ):
+    """One that serves them all, if there is any."""
+    sizes = [workload.free_sizes() for workload in workloads]
+    if all(workload == workloads[0] for workload in workloads):
+        return workloads[0]
+    if len({(workload.op, *own) for workload, own in zip(workloads, sizes, strict=True)}) > 1:
         return None
-    ends = {name: (min(s[name] for s in sizes), max(s[name] for s in sizes)) for name in sizes[0]}
-    try:
-        whole = first.with_sizes({name: Range(low, high) if low < high else low for name, (low, high) in ends.items()})
-        return whole if whole.ranges and all(map(whole.serves, workloads)) else None
-    except InputError:
-        return None
+    spans = {name: _range(min(lowest(s[name]) for s in sizes), max(int(s[name]) for s in sizes)) for name in sizes[0]}
+    for workload in workloads:  # one with a size of 1 does not show whether that axis broadcasts
+        with contextlib.suppress(InputError):
+            if (whole := workload.with_sizes(spans)).ranges and all(map(whole.serves, workloads)):
+                return whole
+    return None
 
 
-def _differ_in_shapes(a: Workload, b: Workload) -> bool:
-    """Whether nothing but their shapes keeps one kernel from serving both."""
-
-    def settings(workload: Workload) -> dict[str, object]:
-        return {key: isinstance(value, list) or value for key, value in workload.to_dict().items()}
-
-    return settings(a) == settings(b)
+def _range(low: int, high: int) -> int:
+    return Range(low, high) if low < high else low

@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gputune.core.shapes import Shape
+from gputune.core.symbols import divides
 from gputune.graph.ir import Graph, Node
+from gputune.graph.operators import RESHAPES, cuts
 
 Axis = tuple[tuple[int, int], ...]  # the sizes and strides of its factors, outermost first; none has size 1
 
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-MOVES = (*RESHAPES, "Cast", "Transpose", "Expand", "Repeat", "Slice", "Split", "Gather")
+MOVES = (*RESHAPES, "Cast", "Transpose", "Expand", "Slice", "Split", "Gather")
 LONGEST_CHAIN = 24
 
 
@@ -49,9 +50,9 @@ class View(NamedTuple):
         for wanted in reversed(shape):
             axis: Axis = ()
             while wanted > 1:
-                size, stride = factors.pop()
-                taken = min(size, wanted)
-                if size % taken or wanted % taken:
+                size, stride = factors.pop() if factors else (0, 0)
+                taken = size if size and divides(size, wanted) else wanted
+                if not size or not divides(taken, size):
                     return None
                 factors += _merged([(size // taken, stride * taken)])
                 axis, wanted = ((taken, stride), *axis), wanted // taken
@@ -134,9 +135,7 @@ def _moves(graph: Graph, node: Node, result: str) -> bool:
     if node.op not in MOVES or node.note or not node.inputs:
         return False
     before, after = graph.values[node.inputs[0]], graph.values[result]
-    return before.dtype == after.dtype and all(
-        v.shape is not None and min(v.shape, default=1) > 0 for v in (before, after)
-    )
+    return before.dtype == after.dtype and all(v.shape is not None and 0 not in v.shape for v in (before, after))
 
 
 def _moved(graph: Graph, node: Node, result: str, view: View) -> View | None:
@@ -146,33 +145,27 @@ def _moved(graph: Graph, node: Node, result: str, view: View) -> View | None:
     if node.op == "Expand":
         axes = ((),) * (len(shape) - rank) + view.axes
         return View(tuple(axis or _merged([(size, 0)]) for axis, size in zip(axes, shape, strict=True)), view.offset)
-    if node.op == "Repeat":
-        at = get("axis", 0) % rank
-        return view.with_axis(at, [*view.axes[at], (shape[at] // view.shape[at], 0)])
     moved: View | None = view
     if node.op in ("Slice", "Split", "Gather"):
-        if (cuts := _cuts(graph, node, result)) is None:
+        if (found := _cuts(graph, node, result)) is None:
             return None
-        for at, start, end in cuts:
-            kept = range(view.shape[at])[start:end]
-            moved = moved and moved.cut(at % rank, kept.start, len(kept))
+        for at, start, count in found:
+            moved = moved and moved.cut(at % rank, start, count)
     return moved and moved.reshaped(shape)
 
 
-def _cuts(graph: Graph, node: Node, result: str) -> list[tuple[int, int, int | None]] | None:
-    """The axis, start and end of each."""
-    get, at = node.attributes.get, node.attributes.get("axis", 0)
+def _cuts(graph: Graph, node: Node, result: str) -> list[tuple[int, int, int]] | None:
+    """The axis, start and length of each."""
+    at, shape = node.attributes.get("axis", 0), graph.shape(node.inputs[0])
     if node.op == "Split":
         if not all(name and graph.shape(name) for name in node.outputs):
             return None
         start = sum(graph.shape(name)[at] for name in node.outputs[: node.outputs.index(result)])
-        return [(at, start, start + graph.shape(result)[at])]
-    if any(name and name not in graph.constants for name in node.inputs[1:]):
-        return None
-    given = [graph.constants[name].reshape(-1).tolist() if name else None for name in node.inputs[1:]]
+        return [(at, start, graph.shape(result)[at])]
     if node.op == "Gather":
-        return [(at, given[0][0], given[0][0] + 1 or None)] if given[0] and len(given[0]) == 1 else None
-    starts, ends, axes, steps = [*(given or (get("starts"), get("ends"), get("axes"))), None, None][:4]
-    if not starts or not ends or set(steps or ()) - {1}:
-        return None
-    return list(zip(axes or range(len(starts)), starts, ends, strict=False))
+        if math.isnan(number := graph.scalar(node.inputs[1])) or not -shape[at] <= (index := int(number)) < shape[at]:
+            return None
+        return [(at, index + shape[at] * (index < 0), 1)]
+    found = cuts(node.attributes, shape)
+    is_dense = all(step == 1 for _, step, _ in found.values())
+    return [(axis, start, count) for axis, (start, _, count) in found.items()] if is_dense else None

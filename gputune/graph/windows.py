@@ -28,6 +28,6 @@ def pooled_shape(attributes: Mapping[str, Any], shape: Shape) -> Shape:
         room = size + pads[axis] + pads[axis + rank] - (window[axis] - 1) * gap - 1
         count = room // step + 1
         sizes.append(count + bool(attributes.get("ceil_mode") and room % step and count * step < size + pads[axis]))
-    if min(sizes) < 1:
+    if any(size < 1 for size in sizes):
         raise ValueError(f"the window {list(window)} does not fit an input of shape {list(shape)}")
     return (*shape[:2], *sizes)

@@ -3,145 +3,159 @@
 import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from gputune.backend.gpu import Gpu
-from gputune.core.errors import InputError
+from gputune.core.symbols import hinted
 from gputune.core.wording import duration
-from gputune.core.workload import Workload
 from gputune.frontend.torch.lowering import Traced
+from gputune.frontend.torch.sizes import Sizes
 from gputune.graph.layer import Layer
-from gputune.integrations.torch_layer import KernelCall, Wiring, bound_weights
-from gputune.library.call import Program
-from gputune.library.loader import KernelLoader
+from gputune.graph.schedule import reads, runnable, schedule
+from gputune.integrations.region import Region
+from gputune.library.choice import GuardedChooser
 from gputune.runner import timing, torch_cuda
 from gputune.runner.torch_cuda import STOCK, Precision
-from gputune.templates.ops.dense import Dense
+from gputune.runtime.execution import Weights
 
-Duels = dict[Hashable, str | None]  # what timing each layer against PyTorch's own call came to
-Pieces = dict[str, list[str]]
-
-ProgramOf = Callable[[Workload], Program]
-
+Timings = dict[Hashable, str | None]  # what timing each layer against PyTorch's own call came to
 _one_at_a_time = threading.Lock()
 
 
-class Referee:
-    """With no `duels` to keep, it times nothing."""
+class Comparison:
+    """For one call's `arguments`, by placeholder. With no `timings` to keep, it times nothing."""
 
-    def __init__(self, loader: KernelLoader, duels: Duels | None) -> None:
-        self._loader = loader
-        self._duels = duels
+    def __init__(
+        self,
+        traced: Traced,
+        chooser: GuardedChooser,
+        timings: Timings | None,
+        sizes: Sizes,
+        arguments: Mapping[Any, Any],
+    ) -> None:
+        self._traced = traced
+        self._chooser = chooser
+        self._timings = timings
+        self._sizes = sizes
+        self._arguments = arguments
 
-    def objections(self, traced: Traced, layers: Mapping[Layer, ProgramOf]) -> list[str | None]:
+    def objections(self, layers: Sequence[Layer]) -> dict[Layer, str | None]:
         """For each layer, why it stays with PyTorch, or None."""
-        before = len(self._duels or ())
-        # PyTorch has a value that a layer made up only as those that derive from it.
-        pieces = {layer.made: list(layer.derived) for layer in layers if layer.made}
-        reasons = [self._objection(traced, layer, program_of, pieces) for layer, program_of in layers.items()]
-        if len(self._duels or ()) > before:
+        before = len(self._timings or ())
+        reasons = {layer: self._objection(layer) for layer in layers}
+        if len(self._timings or ()) > before:
             torch_cuda.free_graph_memory(torch)
         return reasons
 
-    def _objection(self, traced: Traced, layer: Layer, program_of: ProgramOf, pieces: Pieces) -> str | None:
-        loader, gpu, workload = self._loader, self._loader.gpu, layer.workload(traced.graph)
-        here, device = gpu.torch_device(torch).type if gpu else "cpu", device_of(layer, traced.nodes)
-        if device.type != here:
-            problem = f"the library's kernels run on {here}, but the module runs on {device}"
-            if layer.head.op in ("Conv2d", "Dense"):
-                raise InputError(problem)
-            return problem  # a model on a GPU may do some sums on the CPU
-        if isinstance(workload, Dense) and workload.weight_bits:
+    def _objection(self, layer: Layer) -> str | None:
+        loader, graph = self._chooser.loader, self._traced.graph
+        self._chooser.serving(layer.workload(graph))  # for its guards, as other sizes may have other times
+        workload = loader.resolved(layer.workload(graph).with_each_size(hinted))
+        is_split = runnable(graph, layer) != [layer]
+        if not loader.may_compile and (
+            is_split or self._alone(layer).route(self._traced, self._chooser, Weights()).signatures
+        ):
+            return "it needs a kernel that compile=False rules out" + "; pass freeze=True" * (not graph.is_frozen)
+        if getattr(workload, "weight_bits", None):
             return None  # it was asked for, and PyTorch's call would give other numbers
         match, target = loader.lookup(workload), loader.catalog.target
         equal = Precision.equal_to(workload, target)
-        precision = Precision.current(torch).bearing_on(workload, target) if gpu else equal
+        precision = Precision.current(torch).bearing_on(workload, target) if loader.gpu else equal
         recorded = {STOCK.bearing_on(workload, target): match.stock_seconds, equal: match.vendor_seconds}.get(precision)
         # Lower precision does not make the vendor slower, so a win at ours settles it too.
         theirs = recorded or match.vendor_seconds
-        can_time = gpu is not None and self._duels is not None
         if match.seconds and theirs and theirs < match.seconds:
             # The vendor's time is that of its best fused call, which the module's separate operators may not reach.
-            if not can_time or len(layer.covered) == 1:
+            if not loader.gpu or self._timings is None or len(layer.covered) == 1:
                 return f"the vendor's kernel is faster: {duration(theirs)} against {duration(match.seconds)}"
-        elif recorded or not can_time:
+        elif (recorded and not is_split) or not loader.gpu or self._timings is None:
             return None
-        try:
-            return self._duel(traced, layer, program_of, pieces, precision)
-        except RuntimeError as error:
-            return f"it could not be timed against PyTorch's own call: {error}"
-
-    def _duel(
-        self, traced: Traced, layer: Layer, program_of: ProgramOf, pieces: Pieces, precision: Precision
-    ) -> str | None:
-        loader, graph, fx_nodes, device = self._loader, traced.graph, traced.nodes, device_of(layer, traced.nodes)
-        operands = [operand.name for operand in layer.operands(graph).values()]
-        # A mask that the module computes once for all its layers is no part of this one's time.
-        masks = [name for node in layer.covered for name in node.inputs if name in graph.computed]
-        names = dict.fromkeys(piece for name in operands + masks for piece in pieces.get(name, [name]))
-        sources, results = ([fx_nodes[name] for name in each] for each in (names, layer.derived or [layer.output]))
-        strides = tuple(node.meta["val"].stride() for node in (*results, *sources))
+        names = [name for name in (*reads(graph, layer), layer.output) if name in self._traced.owners]
+        orders = tuple(self._traced.order(self._traced.owners[name].meta["val"]) for name in names)
         key = (
-            layer.workload(graph),
+            workload,
             precision,
             torch.backends.cudnn.benchmark,
-            strides,
+            graph.is_frozen,
+            orders,
             *(n.op for n in layer.covered),
         )
+        try:
+            if key not in self._timings:
+                self._timings[key] = self._timed(loader.gpu, layer)
+        except RuntimeError as error:
+            return f"it could not be timed against PyTorch's own call: {error}"
+        return self._timings[key]
 
-        def sample(name: str) -> Any:
-            if name in pieces:
-                shape, dtype = graph.values[name]
-                return sample_like(torch.empty(shape, dtype=getattr(torch, str(dtype)), device=device))
-            return sample_like(fx_nodes[name].meta["val"])
+    def _alone(self, layer: Layer) -> Region:
+        graph, parts = self._traced.graph, runnable(self._traced.graph, layer)
+        outputs = list(layer.derived) if layer.derived and parts != [layer] else [layer.output]
+        inner = {name for node in layer.covered for name in node.outputs}
+        given = {
+            name
+            for each in (layer, *parts)
+            for name in reads(graph, each)
+            if name not in inner and not graph.is_weight(name)
+        }
+        given |= {name for node in graph.nodes if node.note for name in node.outputs}
+        region = Region(self._traced, schedule(replace(graph, outputs=outputs), parts, given))
+        region.outputs = outputs
+        return region
 
-        def apart(workload: Workload) -> Program:
-            """With scratch of its own, so that nothing of the timing stays on the GPU."""
-            shared = program_of(workload)
-            return Program(shared.kernel, shared.launcher, shared.libraries)
+    def _timed(self, gpu: Gpu, layer: Layer) -> str | None:
+        traced, region, copies = self._traced, self._alone(layer), Weights()
+        region.load(region.route(traced, self._chooser, copies), self._chooser, copies)
+        # PyTorch has a value that fusion made up only as those that it is made of.
+        recipes = (traced.graph.recipes.get(name) for name in reads(traced.graph, layer))
+        names = [*reads(traced.graph, layer), *(name for nodes in recipes if nodes for name in nodes[0].inputs)]
+        results = list(layer.derived or [layer.output])
+        if not all(name in traced.owners for name in results):
+            return None  # it is a part of one of PyTorch's operators
+        sources = {traced.owners[name] for name in names if name in traced.owners and not traced.graph.is_weight(name)}
+        sample = functools.cache(self._sample)
+        inputs = [sample(traced.owners.get(name, name)) for name in region.inputs]
 
-        assert loader.gpu is not None and self._duels is not None
-        if key not in self._duels:
-            inputs = {name: sample(name) for name in dict.fromkeys([*operands, *names])}
-            wiring = Wiring.of(graph, layer, lambda name: None if layer.made else strides[0])
-            ours = KernelCall(wiring, bound_weights(graph, layer, device), apart, is_direct=True)
-            theirs = pytorch_call(traced.root, sources, results)
-            self._duels[key] = duel(
-                loader.gpu,
-                functools.partial(ours, (), *(inputs[name] for name in operands)),
-                functools.partial(theirs, *(inputs[name] for name in names)),
-            )
-        return self._duels[key]
+        @functools.cache
+        def follows(node: Any) -> bool:
+            """What does not, such as a mask that all the layers share, is no part of this one's time."""
+            own = (traced.origins[each] for each in layer.covered)
+            return node not in sources and (node in own or any(each in sources or follows(each) for each in near(node)))
+
+        def near(node: Any) -> Any:
+            return node.all_input_nodes if node > min(sources, default=node) else ()
+
+        def theirs() -> None:
+            @functools.cache
+            def value(node: Any) -> Any:
+                if not follows(node):
+                    return sample(node)
+                args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
+                return node.target(*args, **kwargs)
+
+            for name in results:
+                value(traced.owners[name])
+
+        return faster_in_pytorch(gpu, functools.partial(region, self._sizes, *inputs), theirs)
+
+    def _sample(self, source: Any) -> Any:
+        """For an fx node or a value's name: the call's own argument, or else random numbers that lie alike."""
+        traced = self._traced
+        if source in self._arguments:
+            return self._arguments[source]
+        if not isinstance(source, str) and not torch.is_tensor(source.meta.get("val")):
+            return hinted(traced.number(source.meta.get("val")))
+        shape, dtype = traced.graph.values[source if isinstance(source, str) else traced.names[source]]
+        sizes = list(map(hinted, shape or ()))
+        order = (not isinstance(source, str) and traced.order(source.meta["val"])) or range(len(sizes))
+        device = self._chooser.loader.arrays.of("x", torch.empty(0)).device  # type: ignore[attr-defined]
+        numbers = torch.randn(sizes, generator=torch.Generator(), device="cpu")  # the caller's generator is left alone
+        return torch.empty_permuted(sizes, list(order), dtype=getattr(torch, str(dtype)), device=device).copy_(numbers)
 
 
-def device_of(layer: Layer, fx_nodes: dict[str, Any]) -> Any:
-    return fx_nodes[layer.nodes[-1].outputs[0]].meta["val"].device
-
-
-def pytorch_call(module: Any, sources: Sequence[Any], results: Sequence[Any]) -> Any:
-    """The part of a traced module that computes the nodes `results` from the nodes `sources`."""
-    graph = torch.fx.Graph()
-    copies = {source: graph.placeholder(f"input{index}") for index, source in enumerate(sources)}
-
-    def copy(node: Any) -> Any:
-        if node not in copies:
-            copies[node] = graph.node_copy(node, copy)
-        return copies[node]
-
-    graph.output(tuple(map(copy, results)))
-    return torch.fx.GraphModule(module, graph)
-
-
-def sample_like(value: Any) -> Any:
-    """Random numbers in a traced value's shape and strides. The caller's random generator is left alone."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-    numbers = torch.randn(span, generator=torch.Generator(), device="cpu").to(value.dtype)
-    return numbers.to(value.device).as_strided(value.shape, value.stride())
-
-
-def duel(gpu: Gpu, ours: Callable[[], Any], theirs: Callable[[], Any]) -> str | None:
+def faster_in_pytorch(gpu: Gpu, ours: Callable[[], Any], theirs: Callable[[], Any]) -> str | None:
     """Why PyTorch's call should stay, or None. Both are timed as GPU work, under the caller's settings."""
     torch.cuda.current_stream().synchronize()
     with _one_at_a_time, torch.no_grad(), gpu.on_stream(gpu.own_stream), torch_cuda.sharing_stream(gpu, torch):

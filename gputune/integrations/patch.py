@@ -1,91 +1,160 @@
-"""`lib.patch`: a copy of a PyTorch module, of a subclass whose calls go through our torch.compile back end."""
+"""`lib.patch`: a view of a PyTorch module and of all its parts, whose calls go through our torch.compile back end."""
 
 import copy
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gputune.core.errors import Error
-from gputune.frontend.torch.calls import Visit, compiled_caller, inference_copy, rehearsal
-from gputune.integrations.torch_rewrite import PatchedLayer, listed
+from gputune.frontend.torch.calls import Caller, Visit, plain_module, rehearsal
+from gputune.graph.tasks import at_sizes
+from gputune.integrations.backend import Options, PatchedLayer, Store
 
 if TYPE_CHECKING:
     from gputune.api.library import Library
 
 
 def patch(library: "Library", module: Any, example_inputs: Any, options: Mapping[str, Any]) -> Any:
-    library.backend.with_options(options)
-    patched = _patched(library, inference_copy(module), options)
+    shared = _Patch(library, plain := plain_module(module), options)
     if example_inputs is not None:
-        patched._gputune_rehearse(example_inputs)
-    return patched
+        with rehearsal(plain, example_inputs) as (stand_in, args, kwargs):
+            shared.run(Visit(plain, Store(), is_rehearsal=True), stand_in, stand_in, args, kwargs)
+    return shared.view(plain)
 
 
-def _patched(library: "Library", plain: Any, options: Mapping[str, Any]) -> Any:
-    """It shares all its attributes with `plain`, which is what gets traced."""
-    call = compiled_caller(library.backend.with_options(options))
-    latest: list[Any] = [None]  # the verdicts and lengths of the last call's graphs
-    base, plain_forward = type(plain), plain.forward
+class _Patch:
+    """What the views of one module's parts share."""
 
-    def run(current: Visit, function: Any, args: Any, kwargs: Any) -> Any:
-        result = call(current, function, args, kwargs)
-        latest[0] = current.graphs
-        if not current.graphs:
-            library.backend.warn([f"all of a call of {base.__name__}, in which torch.compile found no graph"])
+    def __init__(self, library: "Library", root: Any, options: Mapping[str, Any]) -> None:
+        self.library, self.root, self.options = library, root, options
+        self.store = Store()
+        self.latest: list[Any] | None = None  # the layers and sizes of the last call's graphs
+        self._backend = library.backend.with_options(Options.checked(**options))
+        self._callers: Any = WeakIdKeyDictionary()
+        self._views: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def view(self, module: Any) -> Any:
+        """Anything but a module comes back as it is."""
+        if not isinstance(module := _plain(module), torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+            return module
+        if (found := self._views.get(id(module))) is None:
+            found = self._views[id(module)] = object.__new__(_view_class(type(module)))
+            for name, value in (("__dict__", vars(module)), ("_gputune_plain", module), ("_gputune_patch", self)):
+                object.__setattr__(found, name, value)
+        return found
+
+    def run(self, current: Visit, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if current.owner not in self._callers:
+            self._callers[current.owner] = Caller(self._backend)
+        result = self._callers[current.owner](current, module, function, args, kwargs)
+        self.latest = current.graphs
+        if not current.graphs and next(module.parameters(), None) is not None:
+            self.library.backend.warn(
+                [f"all of a call of {type(module).__name__}, in which torch.compile found no graph"]
+            )
         return result
 
-    def is_ours(self: Any) -> bool:
-        """A slice of a Sequential, or from_pretrained, makes another instance of the class. That one is ordinary."""
-        return vars(self) is vars(plain)
 
-    def entry(self: Any, function: Any, ordinary: Any, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not is_ours(self):  # an outer trace takes it in
-            return ordinary(self, *args, **kwargs)
-        return run(Visit(self), function, args, kwargs)
+class _Parts(MutableMapping[str, Any]):
+    """A module's `_modules`, as views."""
 
-    def rehearse(self: Any, example_inputs: Any) -> None:
-        with rehearsal(plain, example_inputs) as (stand_in, args, kwargs):
-            run(Visit(self, is_rehearsal=True), stand_in, args, kwargs)
+    def __init__(self, modules: dict[str, Any], shared: _Patch) -> None:
+        self._modules, self._shared = modules, shared
 
-    def layers(self: Any) -> list[PatchedLayer]:
+    def __getitem__(self, name: str) -> Any:
+        return self._shared.view(self._modules[name])
+
+    def __setitem__(self, name: str, module: Any) -> None:
+        self._modules[name] = _plain(module)
+
+    def __delitem__(self, name: str) -> None:
+        del self._modules[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+
+class _View:
+    """It shares its `__dict__` with the plain module, which is what gets traced."""
+
+    __slots__ = ()
+    _gputune_plain: Any
+    _gputune_patch: _Patch
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A slice of a Sequential, or from_pretrained, makes another instance. That one is of the plain class."""
+        return cls.__bases__[1](*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._gputune_run(self._gputune_plain, args, kwargs)
+
+    def _gputune_run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # an outer trace takes it in
+            return function(*args, **kwargs)
+        plain, shared = self._gputune_plain, self._gputune_patch
+        return shared.run(Visit(plain, shared.store), plain, function, args, kwargs)
+
+    @property
+    def gputune_layers(self) -> list[PatchedLayer]:
         """Which layers ran on gputune's kernels in the latest call, and why the others did not."""
-        if latest[0] is None or not is_ours(self):
+        latest, loader = self._gputune_patch.latest, self._gputune_patch.library.backend.loader
+        if latest is None:
             raise Error("the layers depend on the input shapes: call the module first, or give patch example_inputs")
-        return [layer for graph in latest[0] for layer in listed(library.backend.loader, *graph)]
+        found = []
+        for layer, sizes in ((layer, sizes) for layers, sizes in latest for layer in layers):
+            workload = layer.workload and loader.resolved(at_sizes(layer.workload, sizes))
+            found.append(replace(layer, reason=layer.reason or loader.lookup(workload).found, workload=workload))
+        return found
 
-    @functools.wraps(base.forward)  # generate() reads its signature
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return entry(self, plain_forward, base.forward, args, kwargs)
+    @property
+    def _modules(self) -> _Parts:
+        return _Parts(self._gputune_plain._modules, self._gputune_patch)
 
-    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Behind `.to` and its like, which must free the old weights."""
-        base._apply(self, *args, **kwargs)
-        library.backend.forget_stale()
+    def __getattr__(self, name: str) -> Any:
+        plain, shared = self._gputune_plain, self._gputune_patch
+        if name == "layers" and plain is shared.root and not hasattr(plain, name):
+            return self.gputune_layers
+        return shared.view(getattr(plain, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        value = {key: _plain(part) for key, part in value.items()} if name == "_modules" else _plain(value)
+        setattr(self._gputune_plain, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return patch, (self._gputune_patch.library, self._gputune_plain, None, self._gputune_patch.options)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return patch(
+            self._gputune_patch.library, copy.deepcopy(self._gputune_plain, memo), None, self._gputune_patch.options
+        )
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Behind `.to` and its like, which must free the copies of frozen weights."""
+        self._gputune_plain._apply(*args, **kwargs)
+        self._gputune_patch.store = Store()
         return self
 
-    def unpatched(self: Any) -> Any:
-        return plain if is_ours(self) else _sharing(base, self)
 
-    members = {
-        "__module__": base.__module__,
-        "__call__": lambda self, *args, **kwargs: entry(self, plain, base.__call__, args, kwargs),
-        "__deepcopy__": lambda self, memo: _patched(library, copy.deepcopy(unpatched(self), memo), options),
-        "__reduce_ex__": lambda self, protocol: (_patched, (library, unpatched(self), options)),
-        "forward": forward,
-        "gputune_layers": property(layers),
-        "_apply": apply,
-        "_gputune_plain": property(unpatched),
-        "_gputune_rehearse": rehearse,
-    }
-    if not hasattr(plain, "layers"):
-        members["layers"] = members["gputune_layers"]
-    return _sharing(types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(members)), plain)
+@functools.cache
+def _view_class(base: Any) -> Any:
+    @functools.wraps(base.forward)  # generate() reads its signature
+    def forward(self: _View, *args: Any, **kwargs: Any) -> Any:
+        return self._gputune_run(self._gputune_plain.forward, args, kwargs)
+
+    members = {"__module__": base.__module__, "__slots__": ("_gputune_plain", "_gputune_patch"), "forward": forward}
+    if hasattr(base, "get_compiled_call"):  # with a static cache, generate() would turn to PyTorch's own compiler
+        members["get_compiled_call"] = lambda self, *settings: self.__call__
+    return types.new_class(base.__name__, (_View, base), exec_body=lambda body: body.update(members))
 
 
-def _sharing(cls: Any, module: Any) -> Any:
-    twin = object.__new__(cls)
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin
+def _plain(value: Any) -> Any:
+    return value._gputune_plain if isinstance(value, _View) else value

@@ -42,6 +42,10 @@ class ArrayLibrary(ABC):
     def _upload(self, array: Any, values: Array) -> None:
         array[...] = values
 
+    def zeros(self, nbytes: int) -> Any:
+        """For the caller's stream."""
+        return self.put(np.zeros(nbytes, "uint8"))
+
     def argument(self, array: Any) -> Any:
         """What a launch takes for the array."""
         return array
@@ -130,24 +134,27 @@ class TorchArrays(ArrayLibrary):
     def __init__(self, gpu: Gpu | None) -> None:
         self._torch = sys.modules["torch"]
         self._gpu = gpu
-        self._device = gpu.torch_device(self._torch) if gpu else self._torch.device("cpu")
+        self.device = gpu.torch_device(self._torch) if gpu else self._torch.device("cpu")
         self._streams: dict[int, Any] = {}
 
     def dtype(self, name: str) -> Any:
         return getattr(self._torch, name)
 
     def address(self, array: Any) -> int:
-        if array.device != self._device or (self._gpu and self._torch.cuda.current_device() != self._gpu.info.index):
+        if array.device != self.device or (self._gpu and self._torch.cuda.current_device() != self._gpu.info.index):
             raise InputError(
-                f"the library runs on {self._device}, which must be current, but a tensor is on {array.device}"
+                f"the library runs on {self.device}, which must be current, but a tensor is on {array.device}"
             )
         return array.data_ptr() if array.is_contiguous() and not array.is_neg() else 0
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return self._torch.empty(shape, dtype=self.dtype(dtype), device=self._device)
+        return self._torch.empty(shape, dtype=self.dtype(dtype), device=self.device)
 
     def _upload(self, array: Any, values: Array) -> None:
-        array.copy_(as_tensor(self._torch, values))
+        array.copy_(as_tensor(self._torch, values if values.flags.writeable else values.copy()))
+
+    def zeros(self, nbytes: int) -> Any:
+        return self._torch.zeros(nbytes, dtype=self._torch.uint8, device=self.device)
 
     def argument(self, array: Any) -> Any:
         # CuPy passes a Python int as 64 bits, like a pointer.
@@ -159,7 +166,7 @@ class TorchArrays(ArrayLibrary):
     def stream(self) -> tuple[int, AbstractContextManager[Any]]:
         if self._gpu is None:
             return 0, _NO_CHANGE
-        handle = self._torch.cuda.current_stream(self._device).cuda_stream
+        handle = self._torch.cuda.current_stream(self.device).cuda_stream
         if handle not in self._streams:
             self._streams[handle] = self._gpu.foreign_stream(handle)
         return handle, self._gpu.on_stream(self._streams[handle])
@@ -169,7 +176,7 @@ class TorchArrays(ArrayLibrary):
 
     def wait(self) -> None:
         if self._gpu:
-            self._torch.cuda.current_stream(self._device).synchronize()
+            self._torch.cuda.current_stream(self.device).synchronize()
 
 
 class ArrayLibraries:

@@ -10,13 +10,12 @@ from typing import TypeVar
 from gputune.backend.gpu import Gpu
 from gputune.core.errors import Error
 from gputune.core.kernel import Kernel, Launcher
-from gputune.core.space import Config
+from gputune.core.space import Config, config_key
 from gputune.core.workload import Workload
 from gputune.library.arrays import ArrayLibraries
 from gputune.library.call import BoundKernel, Program
 from gputune.library.first_use import Gate
 from gputune.library.lookup import Catalog, Match
-from gputune.library.widest_range import any_size
 from gputune.plan.plan import Signature
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import OPERATORS, workload_from_dict
@@ -45,6 +44,9 @@ class KernelLoader:
         self._gate = Gate(catalog, gpu, may_compile)
         self._kernels: dict[Workload | Template, BoundKernel] = {}
         self._recent = functools.lru_cache(KEPT_SIZES)(self._find_kernel)  # sizes within a range are kept only here
+        self._configured: dict[tuple[Workload, str], Program] = {}
+        self._given: dict[tuple[str, Kernel], tuple[Kernel, Launcher]] = {}
+        self._warned: set[Workload | Template] = set()
         self._loading: dict[Workload | Template, threading.Lock] = {}
 
     def lookup(self, workload: Workload | Template) -> Match:
@@ -65,26 +67,11 @@ class KernelLoader:
         full = at_precision(workload, None)
         return workload if full is workload else max(workload, full, key=merit)
 
-    def serves(self, workload: Workload | Template) -> bool:
-        """False where a network's layer of an optional operator or dtype stays with PyTorch or the arrays.
-
-        It does where the loaded files were tuned without that kind. Such an operator also stays wherever asking for it
-        would be an error.
-        """
-        if isinstance(workload, Workload) and self.catalog.predates(workload):
-            return False
-        if isinstance(workload, Template) or not workload.optional:
-            return True
-        match = self._find(workload, self.strict)
-        return match is not None and (match._is_tuned or not self.strict)
-
     def _find(self, workload: Workload | Template, strict: bool) -> Match | None:
         tunable = tunable_of(workload, self.catalog.target)
         return self.catalog.find(tunable, exact_first=strict, built_only=not self.may_compile)
 
     def _lookup(self, workload: Workload | Template, strict: bool) -> Match:
-        # A service that goes through its network's tasks must not fail on a kind that is newer than its files.
-        strict = strict and not (isinstance(workload, Workload) and self.catalog.predates(workload))
         match = self._find(self.resolved(workload), strict)
         here = self.catalog.device or self.catalog.target.name
         if match is None:
@@ -95,21 +82,33 @@ class KernelLoader:
             )
         return match
 
-    def kernel(
-        self, workload: Workload | Template, quiet: bool = False, varying: frozenset[str] = frozenset()
-    ) -> BoundKernel:
-        """With nothing bound. `quiet` is for work that is never a task, and so has no record to miss.
+    def kernel(self, workload: Workload | Template, quiet: bool = False) -> BoundKernel:
+        """With nothing bound. `quiet` is for work that is never a task, and so has no record to miss."""
+        return self._kernels.get(workload) or self._recent(workload, quiet)
 
-        An untuned workload gets a kernel for any value of its `varying` sizes, and not one for just this size.
-        """
-        return self._kernels.get(workload) or self._recent(workload, quiet, varying)
+    def is_tuned(self, workload: Workload) -> bool:
+        match = self._find(self.resolved(workload), self.strict)
+        return bool(match and match._is_tuned)
 
-    def served(self, workload: Workload, quiet: bool) -> Workload:
-        """The workload that its kernel was made for, which may have wider ranges or full precision."""
-        return self._lookup(workload, self.strict and not quiet).serves or self.resolved(workload)
+    def warn_if_untuned(self, workload: Workload | Template, match: Match) -> None:
+        if not match._is_tuned and workload not in self._warned:
+            self._warned.add(workload)
+            used = "the default config" if match.found == "default" else f"the config of {match.origin}"
+            warnings.warn(f"no record on this device for {workload}; using {used}", UntunedWarning, stacklevel=5)
+
+    def configured(self, workload: Workload, config: Config) -> Program:
+        """With a config that was tuned for another workload."""
+        if (key := (workload, config_key(config))) not in self._configured:
+            operator = BuiltInKernel(workload, self.catalog.target)
+            match = Match(found="nearest", config=config, _kernel=operator.render(config))
+            served, launcher = self._gate.first_sound(operator.name, operator, self.catalog.successors(operator, match))
+            self._configured[key] = Program(served._kernel, launcher, self.arrays)
+        return self._configured[key]
 
     def given(self, name: str, kernel: Kernel, signature: Signature | None) -> tuple[Kernel, Launcher]:
         """For a kernel of a Plan. What takes its place, if it fails, has no buffers of its own."""
+        if known := self._given.get((name, kernel)):
+            return known
         match = self.catalog.given(name, kernel)
         if not (self.may_compile or match._cubin):
             here = self.catalog.device or self.catalog.target.name
@@ -126,7 +125,7 @@ class KernelLoader:
             if each._kernel.buffers == kernel.buffers or not each._kernel.with_role("scratch", "packed")
         )
         served, launcher = self._gate.first_sound(name, tunable, fitting, signature)
-        return served._kernel, launcher
+        return self._given.setdefault((name, kernel), (served._kernel, launcher))
 
     def _in_turn(self, workload: Workload | Template, match: Match, strict: bool) -> tuple[Tunable, Iterator[Match]]:
         """What the match was made for; and it, with those that may take its place.
@@ -139,24 +138,17 @@ class KernelLoader:
             matches = (replace(each, _kernel=_from_templates(tunable, each.config)) for each in matches)
         return tunable, (each for each in matches if each._is_tuned or not (strict and match._is_tuned))
 
-    def _find_kernel(self, workload: Workload | Template, quiet: bool, varying: frozenset[str]) -> BoundKernel:
+    def _find_kernel(self, workload: Workload | Template, quiet: bool) -> BoundKernel:
         match = self._lookup(workload, self.strict and not quiet)
-        wider = match.serves
-        if isinstance(workload, Workload):
-            if varying and not (wider or match._is_tuned or match._cubin):
-                wider = any_size(workload, varying, self.catalog.target)
-            if wider and wider != workload and (match.serves or wider.serves(workload)):
-                shared = self.kernel(wider, quiet)
-                return shared.on(shared.program.at(workload.free_sizes(), workload.shapes))
+        if isinstance(workload, Workload) and match.serves and match.serves != workload:
+            shared = self.kernel(match.serves, quiet)
+            return shared.on(shared.program.at(workload.free_sizes(), workload.shapes))
         with self._loading.setdefault(workload, threading.Lock()):
             if workload not in self._kernels:
                 tunable, matches = self._in_turn(self.resolved(workload), match, self.strict and not quiet)
                 served, launcher = self._gate.first_sound(tunable.name, tunable, matches)
-                if served.config == match.config and not match._is_tuned and not quiet:
-                    used = "the default config" if match.found == "default" else f"the config of {match.origin}"
-                    warnings.warn(
-                        f"no record on this device for {workload}; using {used}", UntunedWarning, stacklevel=4
-                    )
+                if served.config == match.config and not quiet:
+                    self.warn_if_untuned(workload, match)
                 self._kernels[workload] = BoundKernel(Program(served._kernel, launcher, self.arrays), {})
         return self._kernels[workload]
 

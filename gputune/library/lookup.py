@@ -22,6 +22,7 @@ from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import OPERATORS, workload_from_dict
 from gputune.templates.tunable import Tunable
 from gputune.templates.user import Template, UserKernel
+from gputune.tuner.task import at_precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +63,7 @@ class Stored(Template):
 
 
 class Catalog:
-    """`device` is None offline, where every record for the target counts as this device's.
-
-    With `is_growing`, as for an export, the kinds of layer that the entries lack get
-    default kernels too.
-    """
+    """`device` is None offline, where every record for the target counts as this device's."""
 
     def __init__(
         self,
@@ -74,13 +71,11 @@ class Catalog:
         device: str | None,
         target: Target,
         wrong: Sequence[WrongRow] = (),
-        is_growing: bool = False,
     ) -> None:
         self.wrong = wrong
         self._wrong: dict[tuple[str, str], list[WrongRow]] = {}
         for row in wrong:
             self._wrong.setdefault((row.workload, row.config), []).append(row)
-        self._is_growing = is_growing
         self.device = device
         self.target = target
         # Measured ones first; then in the order of the sources.
@@ -89,7 +84,6 @@ class Catalog:
         for entry in self.entries:
             self._by_workload.setdefault(to_json(entry.workload), []).append(entry)
         self._ranged: dict[Workload, None] = {}  # the workloads whose kernels serve several sizes
-        self._kinds = {(key, entry.workload.get(key)) for entry in entries for key in ("op", "dtype")}
         self._stored_templates: dict[str, Template] = {}
         self._of_range = functools.cache(self._range_match)
         self.add_ranges(
@@ -138,7 +132,11 @@ class Catalog:
         """As the files hold that very kernel, and with a cubin for this GPU if they can."""
         if problem := launch_problem(kernel, self.target):
             raise Error(f"the model's kernel {name} cannot run on {self.target.name}: {problem}")
-        same = [entry for entry in self.entries if entry.kernel.source == kernel.source]
+        same = [
+            entry
+            for entry in self.entries
+            if (entry.kernel.source, entry.kernel.buffers) == (kernel.source, kernel.buffers)
+        ]
         if (entry := max(same, key=lambda entry: self._cubin(entry) is not None, default=None)) is None:
             return Match(found="default", config={}, _kernel=kernel)
         return replace(self._stored(entry, None), _kernel=kernel)
@@ -231,15 +229,16 @@ class Catalog:
         config = tunable.default()
         return Match(found="default", config=config, evidence=DEFAULT, _kernel=tunable.render(config))
 
-    def predates(self, workload: Workload) -> bool:
-        """Whether files are loaded, and none has a kernel of the workload's optional operator, or optional dtype."""
+    def alike(self, workload: Workload) -> list[Workload]:
+        """The loaded workloads that differ from it only in their sizes and their precision."""
+        return self._families.get(_family(workload), [])
 
-        def lacks(key: str, value: str) -> bool:
-            return bool(self.entries) and not self._is_growing and (key, value) not in self._kinds
-
-        return (workload.optional and lacks("op", workload.op)) or (
-            workload.element.optional and lacks("dtype", workload.dtype)
-        )
+    @functools.cached_property
+    def _families(self) -> dict[Workload, list[Workload]]:
+        families: dict[Workload, list[Workload]] = {}
+        for workload in (workload_from_dict(e.workload) for e in self.entries if e.workload["op"] in OPERATORS):
+            families.setdefault(_family(workload), []).append(workload)
+        return families
 
     def _is_ours(self, entry: Entry) -> bool:
         if self.device is not None and entry.evidence == MEASURED:
@@ -297,6 +296,10 @@ class Catalog:
                     found="nearest", config=dict(entry.config), origin=origin, _kernel=operator.render(entry.config)
                 )
         return None
+
+
+def _family(workload: Workload) -> Workload:
+    return at_precision(workload.with_sizes(dict.fromkeys(workload.free_sizes(), 1)), None)
 
 
 def _distance(operator: BuiltInKernel, entry: Entry) -> float:

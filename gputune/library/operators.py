@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from gputune.core.dtype import dtype_name
-from gputune.core.errors import Error, InputError, one_of
+from gputune.core.errors import InputError, one_of
 from gputune.core.shapes import broadcast_shape
-from gputune.core.workload import Workload
-from gputune.library.call import BoundKernel
 from gputune.library.loader import KernelLoader
 from gputune.library.quantized import Quantized
 from gputune.templates.ops.attention import Attention
@@ -94,7 +92,7 @@ class Operators:
         """As numpy.matmul."""
         dtype = self._describe(a=a, b=b)
         if 0 not in (*a.shape, *b.shape):
-            return self._newer_kernel(Matmul(a.shape, b.shape, dtype, precision))(a, b, out=out)
+            return self._loader.kernel(Matmul(a.shape, b.shape, dtype, precision))(a, b, out=out)
         try:
             shape = np.matmul(*(np.broadcast_to(False, x.shape) for x in (a, b))).shape
         except ValueError as error:
@@ -121,7 +119,7 @@ class Operators:
         attention = Attention(
             q.shape, k.shape, causal, None if mask is None else mask.shape, dtype, scale=scale, mask_kind=kind
         )
-        return self._newer_kernel(attention)(q, k, v, mask=mask, out=out)
+        return self._loader.kernel(attention)(q, k, v, mask=mask, out=out)
 
     def layer_norm(
         self, x: Any, w: Any, bias: Any = None, eps: float = 1e-5, *, residual: Any = None, out: Any = None
@@ -139,15 +137,9 @@ class Operators:
         dtype = self._describe(x=x)
         if 0 in x.shape:
             return self._empty(x, tuple(x.shape), dtype, out)
-        kernel = self._newer_kernel(Norm(x.shape, kind, dtype, eps=eps, residual=residual is not None))
+        kernel = self._loader.kernel(Norm(x.shape, kind, dtype, eps=eps, residual=residual is not None))
         given = {name: self._neutral(x, name == "w") if array is None else array for name, array in parameters.items()}
         return kernel(x, **given, residual=residual, out=out)
-
-    def _newer_kernel(self, workload: Workload) -> BoundKernel:
-        """A network may get by without these operators where its files lack them. A call for one cannot."""
-        if self._loader.strict and self._loader.catalog.predates(workload):
-            raise Error(f"strict=True, and the loaded files have no record of any kernel like {workload}")
-        return self._loader.kernel(workload)
 
     def _neutral(self, x: Any, value: float) -> Any:
         """A row of ones or zeros in place of a parameter, so that one kernel serves with and without it."""

@@ -17,13 +17,13 @@ BATCH_SHARE = 64  # beside another size, a batch gets this much less room
 MOST_SCRATCH = 2**26
 
 
-def any_size(sample: Workload, names: frozenset[str], target: Target) -> Workload | None:
+def widest_range(sample: Workload, names: frozenset[str], target: Target) -> Workload | None:
     """With these of its free sizes as high as a kernel can have them."""
-    return _any_size(sample.within(dict.fromkeys(names, 2)), names, target)
+    return _widest_range(sample.within(dict.fromkeys(names, 2)), names, target)
 
 
 @functools.lru_cache(256)
-def _any_size(sample: Workload, names: frozenset[str], target: Target) -> Workload | None:
+def _widest_range(sample: Workload, names: frozenset[str], target: Target) -> Workload | None:
     widest = None
     for highest in (HIGHEST >> shift for shift in range(HIGHEST.bit_length() - 8)):
         if widest and highest < ENOUGH:

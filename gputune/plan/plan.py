@@ -1,22 +1,23 @@
 """A Plan: how to run a network, as plain data. Python and the C runtime run the same one."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gputune.core.kernel import Kernel, Launch
+from gputune.core.ranges import Formula, evaluate, size_name
 from gputune.core.workload import Array
 
 ALIGNMENT = 256  # of each place in the arena
+ALIGNED_BYTES = 16  # to which an input has to be aligned
 FAULT_BYTES = 16  # for each check, of which a kernel sets the first 4
 
-# A sum of products of the plan's sizes: each term has a factor, and the indices of its sizes. () is 0.
-Terms = tuple[tuple[int, tuple[int, ...]], ...]
+Sizes = tuple[Formula, ...]  # in the plan's sizes, as `size_name` calls them
 
 
-def value_of(terms: Terms, sizes: Sequence[int]) -> int:
-    return sum(factor * math.prod(sizes[index] for index in indices) for factor, indices in terms)
+def values_of(formulas: Sizes, sizes: Sequence[int]) -> tuple[int, ...]:
+    named = {size_name(at): size for at, size in enumerate(sizes)}
+    return tuple(evaluate(formula, named) for formula in formulas)
 
 
 class Place(NamedTuple):
@@ -39,7 +40,7 @@ class Call(NamedTuple):
 
     kernel: str
     places: tuple[Place | None, ...]  # for each of the kernel's buffers; None where no launch of the call uses it
-    sizes: tuple[Terms, ...] = ()  # for each of the kernel's ranges
+    sizes: Sizes = ()  # for each of the kernel's ranges
     repacks: bool = False  # its weight changes from run to run, so the launches marked `once` run too
 
 
@@ -55,13 +56,13 @@ class Route(NamedTuple):
     """The steps for the sizes within `bounds`."""
 
     bounds: tuple[tuple[int, int], ...]  # each size's lowest and highest
-    shapes: tuple[tuple[Terms, ...], ...]  # of the inputs, and then of the outputs
+    shapes: tuple[Sizes, ...]  # of the inputs, and then of the outputs
     steps: tuple[tuple[Call, ...], ...]  # of each step's calls, the first runs whose kernel's ranges hold its sizes
     arena_bytes: int
 
 
 class Signature(NamedTuple):
-    """What it takes to run a generated kernel apart from its model, at the highest sizes."""
+    """What it takes to run a generated kernel apart from its model, at one of its sizes."""
 
     dtypes: Mapping[str, str]  # of its inputs and its output, whose buffers are plain bytes
     tables: Mapping[str, Array]  # its constant integers, which it may trust to be indices
@@ -78,7 +79,8 @@ class Plan:
     outputs: tuple[Port, ...]
     routes: tuple[Route, ...]  # any sizes lie in exactly one
     kernels: Mapping[str, Kernel]
-    weights: tuple[Array, ...]  # contiguous and distinct. One that only `setup` reads may be freed after it
+    # Contiguous and distinct arrays, on the host or the device. One that only `setup` reads may be freed after it.
+    weights: tuple[Any, ...]
     packed: tuple[int, ...]  # the bytes of each repacked weight
     setup: tuple[Call, ...]  # only their launches marked `once` run, at the kernel's highest sizes, and fill `packed`
     zeroed_bytes: int
@@ -114,29 +116,32 @@ class Plan:
         return replace(self, routes=routes, setup=setup, kernels={**self.kernels, name: kernel})
 
     def describe_inputs(self) -> str:
-        def axis(terms: Terms) -> str:
-            [(factor, indices)] = terms
-            return "{}={}..{}".format(*self.sizes[indices[0]]) if indices else str(factor)
+        labels = {size_name(at): "{}={}..{}".format(*size) for at, size in enumerate(self.sizes)}
+        shapes = (", ".join(labels.get(str(size), str(size)) for size in shape) for shape in self.routes[0].shapes)
+        return " and ".join(
+            f"{port.name!r} of shape [{shape}]" for port, shape in zip(self.inputs, shapes, strict=False)
+        )
 
-        ports = zip(self.inputs, self.routes[0].shapes, strict=False)
-        return " and ".join(f"{port.name!r} of shape [{', '.join(map(axis, shape))}]" for port, shape in ports)
+    def chosen(self, step: Sequence[Call], sizes: Sequence[int]) -> Call:
+        """The call that runs."""
+        ranges = ([ends[1:] for ends in self.kernels[call.kernel].ranges] for call in step)
+        return next(call for call, own in zip(step, ranges, strict=True) if _holds(own, values_of(call.sizes, sizes)))
+
+    def running(self, call: Call) -> list[Launch]:
+        return [
+            each for each in self.kernels[call.kernel].launches if not each.clears and (call.repacks or not each.once)
+        ]
+
+    def sized(self, call: Call, launch: Launch, sizes: Sequence[int]) -> Launch:
+        names = (name for name, _, _ in self.kernels[call.kernel].ranges)
+        return launch.at(dict(zip(names, values_of(call.sizes, sizes), strict=True)))
 
     def launches(self, sizes: Sequence[int] = ()) -> Iterator[tuple[Call, Launch]]:
         """Those of one run."""
         route = self.route(sizes)
         assert route is not None
-        for step in route.steps:
-            options = ((call, [value_of(terms, sizes) for terms in call.sizes]) for call in step)
-            call, values = next(
-                (call, values)
-                for call, values in options
-                if _holds([ends[1:] for ends in self.kernels[call.kernel].ranges], values)
-            )
-            kernel = self.kernels[call.kernel]
-            named = {name: value for (name, _, _), value in zip(kernel.ranges, values, strict=True)}
-            for launch in kernel.launches:
-                if not launch.clears and (call.repacks or not launch.once):
-                    yield call, launch.at(named)
+        for call in (self.chosen(step, sizes) for step in route.steps):
+            yield from ((call, self.sized(call, launch, sizes)) for launch in self.running(call))
 
 
 def _holds(bounds: Sequence[tuple[int, int]], sizes: Sequence[int]) -> bool:

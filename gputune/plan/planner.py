@@ -1,61 +1,56 @@
-"""Turns outlines into a Plan: generates kernels for what lies between the layers, and gives each buffer a place."""
+"""Makes a Plan of some routes, by giving each of their buffers a place."""
 
-import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gputune.core.kernel import ARRIVALS, Kernel
-from gputune.core.workload import Array
-from gputune.graph.ir import Value
-from gputune.graph.sizes import Bounds, terms_of
+from gputune.core.symbols import formula
+from gputune.graph.ir import content_key
 from gputune.plan import arena
 from gputune.plan.generated.code import Storage
-from gputune.plan.outline import Outline
-from gputune.plan.plan import FAULT_BYTES, Call, Place, Plan, Port, Route, Signature, Terms
+from gputune.plan.plan import FAULT_BYTES, Call, Place, Plan, Port, Route, Signature, Sizes
 from gputune.plan.routing import Router, Use
 
 
-def content_key(array: Array) -> Hashable:
-    return array.shape, array.dtype, hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view("uint8").data).digest()
+def weight_key(array: Any) -> Hashable:
+    return content_key(array) if type(array) is np.ndarray else id(array)
 
 
 class Planner:
     """All its routes share one copy of each weight."""
 
     def __init__(
-        self,
-        sizes: Sequence[tuple[str, int, int]],
-        input_shapes: Sequence[tuple[Terms, ...]],
-        output_names: Sequence[str],
+        self, sizes: Sequence[tuple[str, int, int]], inputs: Mapping[str, Sizes], output_names: Sequence[str]
     ) -> None:
-        self._input_shapes = input_shapes
+        self._inputs = inputs
         self._sizes = tuple(sizes)
         self._output_names = output_names
         self._routes: list[Route] = []
         self._ports: dict[tuple[str, int], Port] = {}
         self._kernels: dict[str, Kernel] = {}
         self._signatures: dict[str, Signature] = {}
-        self._weights: dict[Hashable, tuple[int, Array]] = {}
+        self._weights: dict[Hashable, tuple[int, Any]] = {}
         self._setup: dict[Hashable, Call] = {}
         self._packed: list[int] = []
         self._checks: dict[str, int] = {}
         self._counter_bytes = 0
 
-    def add(self, outline: Outline, bounds: Bounds, inputs: Mapping[str, Value], outputs: Sequence[str]) -> None:
-        """A route for the sizes within the bounds. If it raises, the plan is as it was."""
-        router = Router(outline, bounds, inputs, outputs)
+    def add(self, router: Router) -> None:
         places = _in_arena(router.steps)
         arena_bytes = max((place.at + place.nbytes for place in places.values()), default=0)
         self._signatures |= router.signatures
         steps = tuple(tuple(self._call(use, places) for use in step) for step in router.steps)
-        for pool, names, tensors in (("input", inputs, router.inputs), ("output", self._output_names, router.outputs)):
+        for pool, names, tensors in (
+            ("input", self._inputs, router.inputs),
+            ("output", self._output_names, router.outputs),
+        ):
             for at, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
                 known = self._ports.get((pool, at), Port(name, tensor.dtype, 0))
                 self._ports[pool, at] = known._replace(nbytes=max(known.nbytes, tensor.nbytes))
-        shapes = (*self._input_shapes, *(tuple(map(terms_of, tensor.shape)) for tensor in router.outputs))
-        self._routes.append(Route(bounds, shapes, steps, arena_bytes))
+        shapes = (*self._inputs.values(), *(tuple(map(formula, tensor.shape)) for tensor in router.outputs))
+        self._routes.append(Route(router.bounds, shapes, steps, arena_bytes))
 
     def plan(self) -> Plan:
         # The counters follow the checks' words, whose number is only known now.
@@ -91,7 +86,7 @@ class Planner:
         if kernel.repacking and not repacks:
             places |= self._repacked(use, places)
         running = {name for launch in kernel.computing + kernel.repacking * repacks for name in launch.args}
-        return Call(use.name, _ordered(kernel, places, running), tuple(map(terms_of, use.sizes)), repacks)
+        return Call(use.name, _ordered(kernel, places, running), tuple(map(formula, use.sizes)), repacks)
 
     def _repacked(self, use: Use, places: Mapping[str, Place]) -> dict[str, Place]:
         """The places of a kernel's packed buffers, which are filled once."""
@@ -109,8 +104,8 @@ class Planner:
     def _place(self, storage: Storage) -> Place:
         at: Any = storage.content
         if storage.pool == "weight":
-            array = np.asarray(storage.content, order="C")
-            at = self._weights.setdefault(content_key(array), (len(self._weights), array))[0]
+            array = np.asarray(at, order="C") if type(at) is np.ndarray else at
+            at = self._weights.setdefault(weight_key(array), (len(self._weights), array))[0]
         elif storage.pool == "zeroed":
             at = FAULT_BYTES * self._checks.setdefault(storage.content, len(self._checks))
         elif storage.pool == ARRIVALS:  # each kernel leaves its counters at zero, so all share them

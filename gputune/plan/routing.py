@@ -1,7 +1,8 @@
-"""Follows an outline's values from kernel to kernel, for one route. A value is only stored where it has to be."""
+"""Follows a graph's values from kernel to kernel, for one route. A value is only stored where it has to be."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,17 +10,24 @@ import numpy as np
 
 from gputune.core.errors import InputError
 from gputune.core.kernel import ARRIVALS, Kernel
-from gputune.core.workload import OUTPUT
-from gputune.graph.ir import Value, require_storable
+from gputune.core.symbols import Dim, same
+from gputune.core.workload import OUTPUT, Array
+from gputune.graph.ir import Graph, Node, Value
+from gputune.graph.layer import Layer
 from gputune.graph.operand import Change, Operand
-from gputune.graph.sizes import Bounds, Dim, Mismatch
+from gputune.graph.schedule import Step, reads, writes
 from gputune.plan.generated import OPERATORS
-from gputune.plan.generated.code import Storage, Tensor, stored, weight
+from gputune.plan.generated.code import Storage, Tensor, stored
 from gputune.plan.generated.kernel import Generator, is_long, work_in
 from gputune.plan.generated.moves import sliced
 from gputune.plan.generated.operator import Call, cast, constant, mapped, reshaped, scalar, transposed
-from gputune.plan.outline import LayerStep, NodeStep, Outline, Step
 from gputune.plan.plan import Signature
+
+# A value that enters or leaves a plan; and the order of its axes in memory, unless that is the usual one.
+Laid = tuple[str, Sequence[int] | None]
+Kernels = Mapping[str, Kernel]  # by name, those of which one computes a layer at each size
+# Gives a copy of some weights, from a function for its key and one for its numbers.
+Keep = Callable[[Callable[[], Hashable], Callable[[], Array]], Any]
 
 
 class Use(NamedTuple):
@@ -32,112 +40,157 @@ class Use(NamedTuple):
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _blaming(graph: Graph, what: str) -> Iterator[None]:
+    graph.scope.place = f"{what}: "
     try:
         yield
     except InputError:
         raise
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:  # settings that ONNX's inference lets through
         raise InputError(f"gputune cannot run {what}: {error}") from error
-    except Mismatch as error:
-        raise Mismatch(f"{what}: {error}") from error
+
+
+def generated(graph: Graph, node: Node, tensor_of: Callable[[str], Tensor] | None = None) -> dict[str, Tensor]:
+    """Its results, as expressions. Raises ValueError if no kernel can be generated for it."""
+    if node.note or node.op not in OPERATORS:
+        raise ValueError(node.note or "it is not supported with these settings")
+    names = writes(node)
+    if any(graph.values[name].shape is None for name in names):
+        raise ValueError("its shape or settings depend on the data")
+    shapes, dtypes = zip(*(_known(graph.values[name]) for name in names), strict=True)
+    tensor_of = tensor_of or (lambda name: stored(Storage("arena", 0), *_known(graph.values[name])))
+    call = Call(node.name, node.attributes, shapes, dtypes[0])
+    made = OPERATORS[node.op](call, *(tensor_of(name) if name else None for name in node.inputs))
+    results = dict(zip(names, made if isinstance(made, list) else [made], strict=True))
+    for (name, tensor), shape in zip(results.items(), shapes, strict=True):
+        if not same(tensor.shape, shape):
+            raise ValueError(f"its result has the shape {list(tensor.shape)}, not {list(shape)}")
+        results[name] = cast(tensor, call.dtype)  # each node rounds, so the result does not depend on what fuses
+    return results
 
 
 class Router:
     """`steps` has, for each step, the calls of which one runs."""
 
-    def __init__(self, outline: Outline, bounds: Bounds, inputs: Mapping[str, Value], outputs: Sequence[str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        steps: Sequence[Step],
+        kernels: Mapping[Layer, Kernels],
+        inputs: Sequence[Laid],
+        outputs: Sequence[Laid],
+        keep: Keep = lambda key, numbers: numbers(),
+    ) -> None:
         self.steps: list[list[Use]] = []
         self.signatures: dict[str, Signature] = {}  # of the generated kernels
-        self._constants = outline.constants
-        self._generator = Generator(bounds, self._add_generated)
+        self.bounds = graph.scope.box
+        self._graph = graph
+        self._keep = keep
+        self._generator = Generator(graph.scope, self._add_generated)
         self._tensors: dict[str, Tensor] = {}
         self._operands: dict[Operand, Storage] = {}
-        self._shared = _shared_values(outline.steps, outputs)
+        self._shared = _shared_values(graph, steps, [name for name, _ in outputs])
         self._orders = {  # in which layers read values
             operand.name: operand.changes[0].setting
-            for step in outline.steps
-            if isinstance(step, LayerStep)
-            for operand in step.operands.values()
-            if operand.changes and operand.changes[0].op == "Transpose" and operand.name not in outputs
-        }
-        self.inputs = [self._input(at, name, value) for at, (name, value) in enumerate(inputs.items())]
-        for step in outline.steps:
-            with _blaming(f"node {step.name!r}" + (f" ({step.op})" if isinstance(step, NodeStep) else "")):
-                self._add_layer(step) if isinstance(step, LayerStep) else self._add_node(step)
-        self.outputs = [self._output(at, name) for at, name in enumerate(outputs)]
+            for step in steps
+            if isinstance(step, Layer)
+            for operand in step.operands(graph).values()
+            if operand.changes and operand.changes[0].op == "Transpose"
+        } | dict(outputs)
+        self.inputs = [self._input(at, *port) for at, port in enumerate(inputs)]
+        for step in steps:
+            node = step.head if isinstance(step, Layer) else step
+            with _blaming(graph, f"node {node.name!r} ({node.op})"):
+                self._add_layer(step, kernels[step]) if isinstance(step, Layer) else self._add_node(step)
+        self.outputs = [self._output(at, *port) for at, port in enumerate(outputs)]
 
-    def _input(self, number: int, name: str, value: Value) -> Tensor:
-        with _blaming(f"input {name!r}"):
-            tensor = self._tensors[name] = stored(storage := Storage("input", 0, number), *_known(value))
+    def _input(self, number: int, name: str, order: Sequence[int] | None) -> Tensor:
+        with _blaming(self._graph, f"input {name!r}"):
+            shape, dtype = _known(self._graph.values[name])
+            tensor = stored(
+                storage := Storage("input", 0, number), tuple(shape[at] for at in order or ()) or shape, dtype
+            )
         storage.nbytes = tensor.nbytes
+        self._tensors[name] = transposed(tensor, np.argsort(order).tolist()) if order else tensor
         return tensor
 
-    def _output(self, number: int, name: str) -> Tensor:
+    def _output(self, number: int, name: str, order: Sequence[int] | None) -> Tensor:
         """Its kernel writes it in place, unless it is an input, a weight or another output."""
-        with _blaming(f"output {name!r}"):
-            tensor = self._tensor(name)
+        with _blaming(self._graph, f"output {name!r}"):
+            tensor = transposed(self._tensor(name), order) if order else self._tensor(name)
             if (storage := self._generator.store(tensor)).pool != "arena":
                 storage = self._generator.copy(tensor)
         storage.pool, storage.content = "output", number
         return tensor
 
     def _tensor(self, name: str) -> Tensor:
-        if name not in self._tensors:
-            require_storable(name, self._constants[name])
-            self._tensors[name] = constant(self._constants[name])
+        if name not in self._tensors and name in self._graph.constants:
+            self._tensors[name] = constant(self._graph.array(name))
+        elif name not in self._tensors:
+            self._tensors[name] = stored(self._copy(Operand.of(self._graph, name)), *_known(self._graph.values[name]))
         return self._tensors[name]
 
-    def _add_node(self, step: NodeStep) -> None:
-        shapes, dtypes = zip(*map(_known, step.results.values()), strict=True)
-        call = Call(step.name, step.attributes, shapes, dtypes[0])
-        made = OPERATORS[step.op].build(call, *(self._tensor(name) if name else None for name in step.inputs))
-        for name, tensor, shape in zip(step.results, made if isinstance(made, list) else [made], shapes, strict=True):
-            if tensor.shape != shape:
-                raise ValueError(f"its result has the shape {list(tensor.shape)}, not {list(shape)}")
-            tensor = cast(tensor, call.dtype)  # each node rounds, so the result does not depend on what fuses
+    def _add_node(self, node: Node) -> None:
+        for name, tensor in generated(self._graph, node, self._tensor).items():
             if is_long(tensor) or (name in self._shared and work_in(tensor)):
-                order = self._orders.get(name, range(len(shape)))
+                order = self._orders.get(name) or range(len(tensor.shape))
                 self._generator.store(turned := transposed(tensor, order))
                 tensor = transposed(turned, np.argsort(order).tolist())
             self._tensors[name] = tensor
 
-    def _add_layer(self, step: LayerStep) -> None:
-        storages = {key: self._operand(operand) for key, operand in step.operands.items()}
-        storages |= {key: Storage("weight", array.nbytes, array) for key, array in step.parameters().items()}
-        result = stored(storage := Storage("arena", 0), *_known(next(iter(step.results.values())).start))
+    def _add_layer(self, layer: Layer, kernels: Kernels) -> None:
+        graph, workload, results = self._graph, layer.workload(self._graph), layer.results(self._graph)
+        repacked = {arg for kernel in kernels.values() for launch in kernel.repacking for arg in launch.args}
+        storages = {key: self._operand(each, key in repacked) for key, each in layer.operands(graph).items()}
+        parameters = functools.cache(lambda: layer.parameters(graph))
+        for key in workload.input_shapes.keys() - storages.keys():
+            kept = self._keep(lambda: (key, layer.parameters_key(graph)), lambda: parameters()[key])  # noqa: B023 (called at once)
+            storages[key] = Storage("weight", kept.nbytes, kept)
+        result = stored(storage := Storage("arena", 0), *_known(results[layer.output].start))
         storages[OUTPUT], storage.nbytes = storage, result.nbytes
         scratch: dict[str, Storage] = {}  # only one of the kernels runs, so they share it
         uses = []
-        for name, kernel in step.kernels.items():
+        for name, kernel in kernels.items():
             repacked = {arg for launch in kernel.repacking for arg in launch.args}
             is_fixed = all(storages[arg].pool == "weight" for arg in repacked & storages.keys())
-            own = dict(storages)
+            own = {buffer.name: storages[buffer.name] for buffer in kernel.buffers if buffer.name in storages}
             for buffer in (buffer for buffer in kernel.buffers if buffer.name not in storages):
                 if buffer.name in repacked and is_fixed:
                     own[buffer.name] = Storage("packed", buffer.nbytes)
                     continue
                 pool = ARRIVALS if buffer.name == ARRIVALS else "arena"
-                own[buffer.name] = kept = scratch.setdefault(buffer.name, Storage(pool, 0))
-                kept.nbytes = max(kept.nbytes, buffer.nbytes)
-            uses.append(Use(name, kernel, own, [step.sizes[size] for size, _, _ in kernel.ranges]))
+                own[buffer.name] = shared = scratch.setdefault(buffer.name, Storage(pool, 0))
+                shared.nbytes = max(shared.nbytes, buffer.nbytes)
+            uses.append(Use(name, kernel, own, [workload.free_sizes()[size] for size, _, _ in kernel.ranges]))
         self.steps.append(uses)
-        self._tensors |= {name: _changed(result, operand.changes) for name, operand in step.results.items()}
+        self._tensors |= {name: _changed(result, operand.changes) for name, operand in results.items()}
 
-    def _operand(self, operand: Operand) -> Storage:
+    def _operand(self, operand: Operand, is_repacked: bool) -> Storage:
+        """A constant is laid out ahead, unless it is an input that already lies as the kernel reads it."""
+        if self._graph.is_constant(operand.name) and all(c.op in ("Reshape", "Transpose") for c in operand.changes):
+            given = self._tensors.get(operand.name) if operand.name in self._graph.weights else None
+            if is_repacked or not (given and _changed(given, operand.changes).is_stored):
+                return self._copy(operand)
         if operand not in self._operands:
-            tensor = _changed(self._tensor(operand.name), operand.changes)
-            if operand.name in self._constants and not operand.changes:
-                tensor = weight(self._constants[operand.name])
-            self._operands[operand] = self._generator.store(tensor)
+            self._operands[operand] = self._generator.store(_changed(self._tensor(operand.name), operand.changes))
         return self._operands[operand]
 
+    def _copy(self, operand: Operand) -> Storage:
+        def laid_out() -> Array:
+            array = self._graph.array(operand.name)
+            for op, result, setting in operand.changes:
+                array = array.transpose(setting) if op == "Transpose" else array.reshape(_known(result)[0])
+            return array
+
+        kept = self._keep(lambda: (self._graph.key(operand.name), operand.changes), laid_out)
+        return Storage("weight", kept.nbytes, kept)
+
     def _add_generated(
-        self, kernel: Kernel, signature: Signature, storages: Sequence[Storage], sizes: Sequence[Dim]
+        self, name: str, kernel: Kernel, signature: Signature, storages: Sequence[Storage], sizes: Sequence[Dim]
     ) -> None:
-        self.signatures[kernel.launches[0].entry] = signature
+        self.signatures[name] = signature
         named = {buffer.name: storage for buffer, storage in zip(kernel.buffers, storages, strict=True)}
-        self.steps.append([Use(kernel.launches[0].entry, kernel, named, sizes)])
+        self.steps.append([Use(name, kernel, named, sizes)])
 
 
 def _known(value: Value) -> tuple[Any, str]:
@@ -162,12 +215,12 @@ def _changed(x: Tensor, changes: Sequence[Change]) -> Tensor:
     return x
 
 
-def _shared_values(steps: Sequence[Step], outputs: Sequence[str]) -> set[str]:
+def _shared_values(graph: Graph, steps: Sequence[Step], outputs: Sequence[str]) -> set[str]:
     """Those that several kernels would each compute. A node goes into the kernel of its readers, if they have one."""
     kernels: dict[str, set[object]] = defaultdict(set, {name: {name} for name in outputs})
     for index, step in reversed(list(enumerate(steps))):
-        readers = set().union(*(kernels[name] for name in step.results))
-        own = readers if isinstance(step, NodeStep) and len(readers) <= 1 else {index}
-        for name in step.inputs:
+        readers = set().union(*(kernels[name] for name in writes(step)))
+        own = readers if isinstance(step, Node) and len(readers) <= 1 else {index}
+        for name in reads(graph, step):
             kernels[name] |= own
     return {name for name, readers in kernels.items() if len(readers) > 1}

@@ -1,156 +1,219 @@
-"""Runs a Plan: launch by launch on the CPU, and as a CUDA graph on a GPU."""
+"""Runs a Plan on the caller's arrays and stream: as one CUDA graph on a GPU, and launch by launch on the CPU."""
 
+import ctypes
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import os
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from gputune.backend.device import Device
-from gputune.backend.gpu import Gpu
-from gputune.backend.host.device import HostDevice
-from gputune.core.errors import Error, InputError
-from gputune.core.kernel import DeviceArray, Launch, Launcher
+from gputune.backend.driver import KernelGraph
+from gputune.core.errors import Error
+from gputune.core.kernel import Launch, Launcher
 from gputune.core.shapes import Shape
 from gputune.core.trial import TrialError
-from gputune.core.workload import Array
 from gputune.library.arrays import ArrayLibrary
-from gputune.plan.plan import FAULT_BYTES, Call, Plan, Port, value_of
-from gputune.plan.planner import content_key
+from gputune.library.loader import KernelLoader
+from gputune.plan.plan import FAULT_BYTES, Call, Plan, values_of
+from gputune.plan.planner import weight_key
 
-KEPT_SIZES = 64  # whose launches are kept ready
-
-
-def _bytes(array: Array) -> Array:
-    return np.asarray(array, order="C").reshape(-1).view("uint8")
+KEPT_SIZES = 64
+Weights = WeakValueDictionary[Hashable, Any]  # on the device, so that a model's plans share one copy of each
 
 
-class Memory:
-    """What all the plans of a model share: one copy of each weight, and one arena."""
+class _Launch(NamedTuple):
+    call: Call
+    launch: Launch
+    buffers: tuple[tuple[int, int, int], ...]  # each one's base, and its offset and bytes there
 
-    def __init__(self, gpu: Gpu | None) -> None:
-        self.gpu = gpu
-        self.device: Device = gpu or HostDevice()
-        self.arena = self.empty(0)
-        self.weights: WeakValueDictionary[Hashable, DeviceArray] = WeakValueDictionary()
-        self.ready = functools.lru_cache(KEPT_SIZES)(lambda execution, sizes: execution.prepared(sizes))
 
-    def empty(self, nbytes: int) -> DeviceArray:
-        return self.device.empty((nbytes,), "uint8")
+class _Sequence:
+    """The launches of one choice of calls. Addresses count from bases: the ports, the arena, the zeroed pool, and 0."""
 
-    def zeros(self, nbytes: int) -> DeviceArray:
-        return self.device.put(np.zeros(nbytes, "uint8"))
+    def __init__(self, launches: list[_Launch]) -> None:
+        self.launches = launches
+        self.users: dict[int, list[int]] = {}  # of each base
+        self.sized: dict[tuple[Any, ...], list[int]] = {}  # a network's blocks have the same launches
+        for index, (call, launch, buffers) in enumerate(launches):
+            for base, _, _ in buffers:
+                self.users.setdefault(base, []).append(index)
+            if call.sizes:
+                self.sized.setdefault((call.kernel, call.sizes, launch), []).append(index)
 
-    def weight(self, array: Array) -> DeviceArray:
-        if (found := self.weights.get(key := content_key(data := _bytes(array)))) is None:
-            found = self.weights[key] = self.device.put(data)
-        return found
 
-    def reserve(self, nbytes: int) -> None:
-        if nbytes > self.arena.nbytes:
-            self.ready.cache_clear()  # they point into the old one
-            self.arena = self.empty(0)
-            self.arena = self.empty(nbytes)
+class _Replay:
+    """A graph, and what it was last given."""
+
+    def __init__(self, graph: KernelGraph, launches: list[Launch], sizes: tuple[int, ...], bases: list[int]) -> None:
+        self.graph, self.launches, self.sizes, self.bases = graph, launches, sizes, bases
 
 
 class Execution:
-    """A plan with its weights on the device. One run at a time, among all that share the memory."""
+    """A plan with its kernels loaded and its weights on the device. Any threads and streams may run it at once.
 
-    def __init__(self, plan: Plan, launchers: Mapping[str, Launcher], memory: Memory, arrays: ArrayLibrary) -> None:
+    Each run takes its arena from the arrays' allocator, which hands memory on only in the stream's order.
+    """
+
+    def __init__(
+        self, plan: Plan, launchers: Mapping[str, Launcher], loader: KernelLoader, arrays: ArrayLibrary, shared: Weights
+    ) -> None:
+        self._gpu, self._arrays = loader.gpu, arrays
+        plan, self._launchers = _loaded(plan, launchers, loader)
         self.plan = replace(plan, weights=())
-        self._launchers = launchers
-        self._memory = memory
-        self._arrays = arrays
-        self._zeroed = memory.zeros(plan.zeroed_bytes)
-        self._pools: dict[str, list[DeviceArray]] = {
-            "weight": list(map(memory.weight, plan.weights)),
-            "packed": list(map(memory.zeros, plan.packed)),
-            "input": [memory.empty(port.nbytes) for port in plan.inputs],
-            "output": [memory.empty(port.nbytes) for port in plan.outputs],
-        }
-        self._launch([self._bound(call, each) for call in plan.setup for each in plan.kernels[call.kernel].repacking])
-        memory.device.synchronize()
+        self._own = threading.local()
+        self._sequence = functools.cache(self._sequence_of)
+        self._at = functools.lru_cache(KEPT_SIZES)(self._prepare)
+        keys = list(map(weight_key, plan.weights))
+        self._pools = {"weight": [self._shared(shared, *pair) for pair in zip(keys, plan.weights, strict=True)]}
+        packed = {}
+        for call in plan.setup:
+            places = list(filter(None, call.places))
+            read = (plan.kernels[call.kernel], *(keys[place.at] for place in places if place.pool == "weight"))
+            for number, (pool, at, nbytes) in enumerate(places):
+                if pool == "packed":
+                    packed[at] = self._shared(shared, (number, *read), np.zeros(nbytes, "uint8"))
+        self._pools["packed"] = [packed.get(at) for at in range(len(plan.packed))]
+        setup = [self._bound(call, each) for call in plan.setup for each in plan.kernels[call.kernel].repacking]
+        with arrays.stream()[1]:
+            self._launch_each(setup, [each.launch for each in setup], [0], {})
+        arrays.wait()
         calls = (call for route in plan.routes for step in route.steps for call in step)
-        read = {place.at for call in calls for place in call.places if place and place.pool == "weight"}
-        self._pools["weight"] = [array if at in read else None for at, array in enumerate(self._pools["weight"])]
-        self._pools["packed"] = [memory.weight(memory.device.download(array)) for array in self._pools["packed"]]
-        memory.reserve(plan.arena_bytes)
-
-    def sizes_of(self, shapes: Sequence[Shape]) -> tuple[int, ...] | None:
-        """None unless it serves inputs of these shapes."""
-        wanted = self.plan.routes[0].shapes[: len(shapes)]
-        if list(map(len, wanted)) != list(map(len, shapes)):
-            return None
-        pairs = [pair for ours, theirs in zip(wanted, shapes, strict=True) for pair in zip(ours, theirs, strict=True)]
-        sizes = tuple(dict(pairs)[((1, (at,)),)] for at in range(len(self.plan.sizes)))
-        return sizes if self.plan.route(sizes) and all(value_of(terms, sizes) == n for terms, n in pairs) else None
-
-    def prepared(self, sizes: tuple[int, ...]) -> Callable[[], object]:
-        """What makes one run's launches."""
-        launches = [self._bound(*pair) for pair in self.plan.launches(sizes)]
-        work = functools.partial(self._launch, launches)
-        return self._memory.gpu.record(work) if self._memory.gpu and launches else work
-
-    def run(self, inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
-        gpu, device, route = self._memory.gpu, self._memory.device, self.plan.route(sizes)
-        assert route is not None
-        for port, array in zip(self.plan.inputs, inputs, strict=True):
-            if array.dtype != port.dtype:
-                raise InputError(f"input {port.name!r} must be {port.dtype}, not {array.dtype}")
-        self._memory.reserve(self.plan.arena_bytes)  # a larger one may have failed
-        work = self._memory.ready(self, sizes)
-        for buffer, array in zip(self._pools["input"], inputs, strict=True):
-            if gpu and gpu.holds(array):
-                gpu.copy_bytes(buffer, self._contiguous(array), array.nbytes)
-            else:
-                device.upload(buffer[: array.nbytes], _bytes(array))
-        work()
-        on_gpu = gpu is not None and any(map(gpu.holds, inputs))
-        shapes = [tuple(value_of(terms, sizes) for terms in shape) for shape in route.shapes[len(inputs) :]]
-        ports = zip(self.plan.outputs, self._pools["output"], shapes, strict=True)
-        outputs = [self._result(*port, on_gpu) for port in ports]
-        device.synchronize()  # the next run, on any stream, reuses the buffers
-        self._raise_faults()
-        return outputs
-
-    def _contiguous(self, array: DeviceArray) -> DeviceArray:
-        if self._arrays.address(array):
-            return array
-        self._arrays.copy(copy := self._memory.device.empty(array.shape, array.dtype.name), array)
-        return copy
-
-    def _result(self, port: Port, buffer: DeviceArray, shape: Shape, on_gpu: bool) -> Any:
-        gpu, nbytes = self._memory.gpu, math.prod(shape) * np.dtype(port.dtype).itemsize
-        if gpu and on_gpu:
-            gpu.copy_bytes(result := gpu.empty(shape, port.dtype), buffer, nbytes)
-            return result
-        return np.array(self._memory.device.download(buffer[:nbytes])).view(port.dtype).reshape(shape)
-
-    def _raise_faults(self) -> None:
-        if not self.plan.checks:
-            return
-        device, words = self._memory.device, self._zeroed[: FAULT_BYTES * len(self.plan.checks)]
-        if (found := np.flatnonzero(device.download(words))).size:
-            device.upload(words, np.zeros(words.shape, "uint8"))
-            device.synchronize()
-            raise InputError(self.plan.checks[found[0] // FAULT_BYTES])
-
-    def _bound(self, call: Call, launch: Launch) -> tuple[Launcher, Launch, list[DeviceArray]]:
-        places = {b.name: p for b, p in zip(self.plan.kernels[call.kernel].buffers, call.places, strict=True) if p}
-        flat = {"arena": self._memory.arena, "zeroed": self._zeroed}
-        arrays = [
-            flat[pool][at : at + nbytes] if pool in flat else self._pools[pool][at][:nbytes]
-            for pool, at, nbytes in map(places.__getitem__, launch.args)
+        used = {place.at for call in calls for place in call.places if place and place.pool == "weight"}
+        # A weight that came from the device stays, as its id is a key.
+        self._pools["weight"] = [
+            w if at in used or w is plan.weights[at] else None for at, w in enumerate(self._pools["weight"])
         ]
-        return self._launchers[call.kernel], launch, arrays
 
-    @staticmethod
-    def _launch(launches: Sequence[tuple[Launcher, Launch, list[DeviceArray]]]) -> None:
+    def shapes(self, sizes: tuple[int, ...]) -> list[Shape]:
+        """Of the inputs, and then of the outputs."""
+        route = self.plan.route(sizes)
+        assert route is not None
+        return [values_of(shape, sizes) for shape in route.shapes]
+
+    def run(self, sizes: tuple[int, ...], addresses: list[int]) -> Any:
+        """On contiguous inputs and outputs. Gives the words of the plan's checks, which `fault` reads."""
+        arrays, (sequence, arena_bytes) = self._arrays, self._at(sizes)
+        stream, on_stream = arrays.stream()
+        with on_stream:
+            # Captured graphs may replay at any time, so each gets scratch of its own.
+            own = {} if (is_capturing := arrays.is_capturing()) else vars(self._own).setdefault(stream, {})
+            if self.plan.zeroed_bytes and "zeroed" not in own:
+                own["zeroed"] = arrays.zeros(self.plan.zeroed_bytes)
+            scratch = arrays.empty((arena_bytes,), "uint8") if arena_bytes else None, own.get("zeroed")
+            bases = [*addresses, *(0 if each is None else arrays.address(each) for each in scratch), 0]
+            if self._gpu and sequence.launches and not is_capturing:
+                own[sequence] = replay = self._updated(own.pop(sequence, None), sequence, sizes, bases)
+                replay.graph.launch(stream)
+            else:
+                ports = zip(
+                    (*self.plan.inputs, *self.plan.outputs), () if self._gpu else self.shapes(sizes), strict=False
+                )
+                limits = {
+                    at: math.prod(shape) * np.dtype(port.dtype).itemsize for at, (port, shape) in enumerate(ports)
+                }
+                self._launch_each(sequence.launches, self._sized(sequence, sizes), bases, limits)
+        return own["zeroed"][: FAULT_BYTES * len(self.plan.checks)] if self.plan.checks else None
+
+    def fault(self, words: Any) -> str | None:
+        """What went wrong, from a copy of the checks' words on the host. This thread's next run starts afresh."""
+        if not (found := np.flatnonzero(words)).size:
+            return None
+        vars(self._own).clear()
+        return self.plan.checks[found[0] // FAULT_BYTES]
+
+    def _updated(
+        self, replay: _Replay | None, sequence: _Sequence, sizes: tuple[int, ...], bases: list[int]
+    ) -> _Replay:
+        if replay is None:
+            assert self._gpu
+            launches = self._sized(sequence, sizes)
+            nodes = (
+                (self._launchers[call.kernel], launch, [bases[base] + offset for base, offset, _ in buffers])
+                for (call, _, buffers), launch in zip(sequence.launches, launches, strict=True)
+            )
+            return _Replay(self._gpu.graph(list(nodes)), launches, sizes, bases)
+        changed: set[int] = set()
+        if bases != replay.bases:
+            for base, (old, new) in enumerate(zip(replay.bases, bases, strict=True)):
+                if old != new:
+                    changed.update(sequence.users.get(base, ()))
+        for indices in sequence.sized.values() if sizes != replay.sizes else ():
+            if (launch := self.plan.sized(*sequence.launches[indices[0]][:2], sizes)) != replay.launches[indices[0]]:
+                changed.update(indices)
+                for index in indices:
+                    replay.launches[index] = launch
+        for index in changed:
+            addresses = [bases[base] + offset for base, offset, _ in sequence.launches[index].buffers]
+            replay.graph.update(index, replay.launches[index], addresses)
+        replay.sizes, replay.bases = sizes, bases
+        return replay
+
+    def _launch_each(
+        self, bound: Sequence[_Launch], launches: Sequence[Launch], bases: Sequence[int], limits: Mapping[int, int]
+    ) -> None:
+        """The CPU checks each access, against the `limits` of the ports at these sizes."""
         try:
-            for launcher, launch, arrays in launches:
-                launcher(launch, arrays)
+            for (call, _, buffers), launch in zip(bound, launches, strict=True):
+                spans = ((bases[base] + offset, limits.get(base, nbytes)) for base, offset, nbytes in buffers)
+                self._launchers[call.kernel](launch, [span[0] if self._gpu else _bytes_at(*span) for span in spans])
         except TrialError as error:
             raise Error(f"the kernel failed: {error}") from error
+
+    def _sized(self, sequence: _Sequence, sizes: tuple[int, ...]) -> list[Launch]:
+        return [self.plan.sized(call, launch, sizes) if call.sizes else launch for call, launch, _ in sequence.launches]
+
+    def _prepare(self, sizes: tuple[int, ...]) -> tuple[_Sequence, int]:
+        route = self.plan.route(sizes)
+        assert route is not None
+        choices = tuple(step.index(self.plan.chosen(step, sizes)) for step in route.steps if len(step) > 1)
+        return self._sequence(
+            next(at for at, each in enumerate(self.plan.routes) if each is route), choices
+        ), route.arena_bytes
+
+    def _sequence_of(self, route: int, choices: tuple[int, ...]) -> _Sequence:
+        rest = iter(choices)
+        calls = [step[next(rest) if len(step) > 1 else 0] for step in self.plan.routes[route].steps]
+        return _Sequence([self._bound(call, launch) for call in calls for launch in self.plan.running(call)])
+
+    def _bound(self, call: Call, launch: Launch) -> _Launch:
+        places = {b.name: p for b, p in zip(self.plan.kernels[call.kernel].buffers, call.places, strict=True) if p}
+        buffers = []
+        for pool, at, nbytes in map(places.__getitem__, launch.args):
+            if pool in ("input", "output"):
+                buffers.append((at + len(self.plan.inputs) * (pool == "output"), 0, nbytes))
+            elif pool in ("arena", "zeroed"):
+                buffers.append((len(self.plan.inputs) + len(self.plan.outputs) + (pool == "zeroed"), at, nbytes))
+            else:
+                buffers.append((-1, self._arrays.address(self._pools[pool][at]), nbytes))
+        return _Launch(call, launch, tuple(buffers))
+
+    def _shared(self, shared: Weights, key: Hashable, array: Any) -> Any:
+        if type(array) is not np.ndarray:
+            return array
+        if (found := shared.get(key)) is None:
+            found = shared[key] = self._arrays.put(array.reshape(-1).view("uint8"))
+        return found
+
+
+def _loaded(plan: Plan, launchers: Mapping[str, Launcher], loader: KernelLoader) -> tuple[Plan, dict[str, Launcher]]:
+    """With a launcher for each kernel. One that fails its check gives way to another."""
+    if loader.gpu and loader.gpu.is_capturing():  # which the threads below cannot see
+        raise Error("a model cannot be prepared and checked while a CUDA graph is being captured; call it once before")
+    rest = {name: kernel for name, kernel in plan.kernels.items() if name not in launchers}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        loaded = dict(
+            zip(rest, threads.map(loader.given, rest, rest.values(), map(plan.signatures.get, rest)), strict=True)
+        )
+    for name, (kernel, _) in loaded.items():
+        plan = plan if kernel == rest[name] else plan.with_kernel(name, kernel)
+    return plan, {**launchers, **{name: launcher for name, (_, launcher) in loaded.items()}}
+
+
+def _bytes_at(address: int, nbytes: int) -> Any:
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), "uint8")

@@ -1,27 +1,25 @@
 """`lib.model`: a whole network, from an ONNX file or an export, on tuned and generated kernels."""
 
 import logging
-import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gputune.core.errors import Error, InputError
-from gputune.core.kernel import Kernel, Launcher
+from gputune.core.ranges import size_name
 from gputune.core.shapes import Shape
-from gputune.core.workload import Workload
-from gputune.frontend.onnx import strings as texts
-from gputune.graph.sizes import Mismatch
+from gputune.core.symbols import TooManyParts
+from gputune.frontend.onnx import strings
+from gputune.library.choice import Chooser
 from gputune.library.loader import KernelLoader
-from gputune.plan.plan import Plan
-from gputune.runtime.execution import Execution, Memory
+from gputune.plan.plan import ALIGNED_BYTES, Plan, values_of
+from gputune.runtime.execution import Execution, Weights
 
 if TYPE_CHECKING:
-    from gputune.library.planning import Network
+    from gputune.library.planning import OnnxNetwork
 
 KEPT_SHAPES = 64  # outside those that it was loaded for
 
@@ -38,18 +36,18 @@ class Model:
     """Made by `Library.model`. From a file, it is prepared at once for shapes that are known, and else on first use."""
 
     def __init__(
-        self, loader: KernelLoader, source: "Network | Plan", shapes: Mapping[str, Sequence[int]] | None = None
+        self, loader: KernelLoader, source: "OnnxNetwork | Plan", shapes: Mapping[str, Sequence[int]] | None = None
     ) -> None:
         self._loader = loader
         self._network = None if isinstance(source, Plan) else source
-        self._memory = Memory(loader.gpu)
+        self._weights = Weights()
         self._first: Execution | None = None
         self._others: dict[tuple[Shape, ...], Execution] = {}
-        self._running = threading.Lock()
+        self._planning = threading.Lock()
         with _within_memory():
             if isinstance(source, Plan):
                 self.input_names, self.output_names = ([p.name for p in ps] for ps in (source.inputs, source.outputs))
-                self._first = self._loaded(source, {})
+                self._first = Execution(source, {}, loader, loader.arrays.native, self._weights)
                 return
             self.input_names, self.output_names = list(source.onnx.inputs), list(source.onnx.output_names)
             if shapes is not None or source.onnx.has_fixed_shapes():
@@ -62,19 +60,46 @@ class Model:
         for name, array in inputs.items():
             if not isinstance(array, np.ndarray | np.generic) and self._loader.arrays.of(name, array).name != "CuPy":
                 raise InputError(f"input {name!r} must be a NumPy array, or on a GPU a CuPy array")
-        with self._running, _within_memory():
-            execution, sizes = self._execution(tuple(tuple(inputs[name].shape) for name in self.input_names))
+        with _within_memory():
+            with self._planning:
+                execution, sizes = self._execution(tuple(tuple(inputs[name].shape) for name in self.input_names))
             if not self._network or not (ports := self._network.texts.ports):
-                return execution.run([inputs[name] for name in self.input_names], sizes)
+                return self._run(execution, sizes, [inputs[name] for name in self.input_names])
             numbers = dict(self._network.texts.numbers)
             given = [
-                texts.encoded(inputs[name], numbers) if name in ports else inputs[name] for name in self.input_names
+                strings.encoded(inputs[name], numbers) if name in ports else inputs[name] for name in self.input_names
             ]
-            results = zip(self.output_names, execution.run(given, sizes), strict=True)
-            return [texts.decoded(array, numbers) if name in ports else array for name, array in results]
+            results = zip(self.output_names, self._run(execution, sizes, given), strict=True)
+            return [strings.decoded(array, numbers) if name in ports else array for name, array in results]
+
+    def _run(self, execution: Execution, sizes: tuple[int, ...], inputs: Sequence[Any]) -> list[Any]:
+        gpu, arrays, plan = self._loader.gpu, self._loader.arrays.native, execution.plan
+        if gpu and gpu.is_capturing():
+            raise Error("run waits for its results, so it cannot be captured in a CUDA graph")
+        for port, array in zip(plan.inputs, inputs, strict=True):
+            if array.dtype != port.dtype:
+                raise InputError(f"input {port.name!r} must be {port.dtype}, not {array.dtype}")
+        shapes, given = execution.shapes(sizes)[len(inputs) :], list(map(self._usable, inputs))
+        outputs = [arrays.empty(shape, port.dtype) for port, shape in zip(plan.outputs, shapes, strict=True)]
+        words = execution.run(sizes, list(map(arrays.address, given + outputs)))
+        arrays.wait()
+        if words is not None and (fault := execution.fault(gpu.download(words) if gpu else words)):
+            raise InputError(fault)
+        return outputs if gpu is None or any(map(gpu.holds, inputs)) else list(map(gpu.download, outputs))
+
+    def _usable(self, array: Any) -> Any:
+        """On the device, contiguous and aligned."""
+        gpu, arrays = self._loader.gpu, self._loader.arrays.native
+        if not (gpu and gpu.holds(array)):
+            return arrays.put(np.asarray(array, order="C"))
+        if (address := arrays.address(array)) and address % ALIGNED_BYTES == 0:
+            return array
+        copy = arrays.empty(array.shape, array.dtype.name)
+        gpu.copy_bytes(copy, array, array.nbytes) if address else arrays.copy(copy, array)
+        return copy
 
     def _execution(self, shapes: tuple[Shape, ...]) -> tuple[Execution, tuple[int, ...]]:
-        if self._first and (sizes := self._first.sizes_of(shapes)) is not None:
+        if self._first and (sizes := _sizes_of(self._first.plan, shapes)) is not None:
             return self._first, sizes
         given = dict(zip(self.input_names, shapes, strict=True))
         if self._network is None:
@@ -86,29 +111,22 @@ class Model:
             del self._others[next(iter(self._others))]
         return self._others[shapes], ()
 
-    def _planned(self, network: "Network", shapes: Mapping[str, Sequence[int]]) -> Execution:
-        launchers: dict[str, Launcher] = {}
-
-        def obtain(workload: Workload, is_task: bool) -> Kernel:
-            program = self._loader.kernel(workload, quiet=not is_task).program
-            launchers[workload.name] = program.launcher
-            return program.kernel
-
+    def _planned(self, network: "OnnxNetwork", shapes: Mapping[str, Sequence[int]]) -> Execution:
         try:
-            return self._loaded(network.plan(shapes, obtain), launchers)
-        except Mismatch as error:
+            plan = network.plan(shapes, chooser := Chooser(self._loader))
+        except TooManyParts as error:
             highest = {name: tuple(map(int, shape)) for name, shape in network.onnx.input_shapes(shapes).items()}
             execution = self._planned(network, highest)
             logging.getLogger("gputune").warning("Each size of the model is compiled when it first runs: %s.", error)
             return execution
+        return Execution(plan, chooser.launchers, self._loader, self._loader.arrays.native, self._weights)
 
-    def _loaded(self, plan: Plan, launchers: dict[str, Launcher]) -> Execution:
-        if self._loader.gpu and self._loader.gpu.is_capturing():  # which the threads below cannot see
-            raise Error("a model cannot be prepared and checked while a CUDA graph is being captured")
-        rest = {name: kernel for name, kernel in plan.kernels.items() if name not in launchers}
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            loaded = list(threads.map(self._loader.given, rest, rest.values(), map(plan.signatures.get, rest)))
-        for name, (kernel, launcher) in zip(rest, loaded, strict=True):
-            launchers[name] = launcher
-            plan = plan if kernel == rest[name] else plan.with_kernel(name, kernel)
-        return Execution(plan, launchers, self._memory, self._loader.arrays.native)
+
+def _sizes_of(plan: Plan, shapes: Sequence[Shape]) -> tuple[int, ...] | None:
+    """None unless it serves inputs of these shapes."""
+    wanted = plan.routes[0].shapes[: len(shapes)]
+    if list(map(len, wanted)) != list(map(len, shapes)):
+        return None
+    named = {ours: theirs for pair in zip(wanted, shapes, strict=True) for ours, theirs in zip(*pair, strict=True)}
+    sizes = tuple(named[size_name(at)] for at in range(len(plan.sizes)))
+    return sizes if plan.route(sizes) and [values_of(shape, sizes) for shape in wanted] == list(shapes) else None

@@ -19,7 +19,6 @@ class Weighted(Workload):
     """Output = activation(op(x, w) + bias + residual)."""
 
     always_named = ("dtype", "bias", "residual", "activation")
-    optional = False
     input: Shape
     weight: Shape
     bias: bool

@@ -106,7 +106,8 @@ def install(replace, available=False):
         address = address_of(tensor)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter):
             [storage] = _storages(tensor)
-            _memory.foreign[address] = (tensor.nbytes, lambda: not storage.expired())
+            whole = tensor.untyped_storage()
+            _memory.register(whole.data_ptr(), whole.nbytes(), lambda: not storage.expired())
             if (recording := getattr(_state, "graph", None)) and storage in recording.own:
                 recording.pool.append(tensor)
         return address

@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     int kernel, repacks, first_place;
-    int sizes; /* in FORMULAS */
+    int sizes; /* a formula, for evaluate() */
 } call_info;
 
 /* The first call whose kernel serves its sizes runs. The step has a node for each launch of its longest call. */
@@ -32,7 +32,7 @@ typedef struct {
     long long lowest, highest;
 } bound_info;
 
-/* The steps for the sizes within its bounds. SHAPES has each port's place in FORMULAS. */
+/* The steps for the sizes within its bounds. SHAPES has each port's formula. */
 typedef struct {
     int first_bound, first_shape, first_step, step_count, node_count;
 } route_info;
@@ -66,22 +66,6 @@ static prefix_status checked(CUresult result, prefix_error* error, const char* d
 
 static prefix_status no_host_memory(prefix_error* error, const char* what) {
     return fail(error, PREFIX_OUT_OF_MEMORY, "too little memory on the host for %s", what);
-}
-
-/* A list of values is its length, and then each value: its number of terms, and then each term.
- * A term is a factor, its number of sizes, and their indices. */
-static int evaluate(int formula, const long long* sizes, long long* values) {
-    const long long* next = &FORMULAS[formula];
-    const int count = (int)*next++;
-    for (int i = 0; i < count; ++i) {
-        values[i] = 0;
-        for (long long terms = *next++; terms; --terms) {
-            long long product = *next++;
-            for (long long factors = *next++; factors; --factors) product *= sizes[*next++];
-            values[i] += product;
-        }
-    }
-    return count;
 }
 
 static prefix_status choose_route(const long long* sizes, int count, int* route, prefix_error* error) {

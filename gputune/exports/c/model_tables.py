@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from gputune.core.errors import InputError
+from gputune.core.ranges import in_c, size_name
 from gputune.exports.c.text import array, row, string
 from gputune.exports.model_files import WEIGHTS, weight_spans
 from gputune.library.entry import Entry
-from gputune.plan.plan import ALIGNMENT, FAULT_BYTES, Call, Place, Plan, Route, Terms
+from gputune.plan.plan import ALIGNMENT, FAULT_BYTES, Call, Place, Plan, Route, Sizes
 
 
 class _Table:
@@ -50,10 +51,9 @@ class _Steps:
         self._plan, self._numbers, self._layout = plan, numbers, layout
         self.places, self.calls, self.steps, self.bounds, self.shapes = (_Table() for _ in range(5))
         self.formulas: dict[str, int] = {}
-        self._formulas_end = 0
 
     def route(self, route: Route) -> str:
-        nodes = [max(map(self._launch_count, step)) for step in route.steps]
+        nodes = [max(len(self._plan.running(call)) for call in step) for step in route.steps]
         steps = [
             row(self.calls.add(map(self.call, step)), len(step), count)
             for step, count in zip(route.steps, nodes, strict=True)
@@ -66,10 +66,6 @@ class _Steps:
         places = self.places.add(map(self._place, call.places))
         return row(self._numbers[call.kernel], int(call.repacks), places, self._formula(call.sizes))
 
-    def _launch_count(self, call: Call) -> int:
-        launches = self._plan.kernels[call.kernel].launches
-        return sum(not launch.clears and (call.repacks or not launch.once) for launch in launches)
-
     def _place(self, place: Place | None) -> str:
         if place is None:
             return row("NOWHERE", 0)
@@ -79,14 +75,10 @@ class _Steps:
             return row(f"PORTS + {place.at + (len(self._plan.inputs) if place.pool == 'output' else 0)}", 0)
         return row(place.pool.upper(), f"{place.at}u")
 
-    def _formula(self, values: Sequence[Terms]) -> int:
-        numbers = [len(values)]
-        for terms in values:
-            numbers += [len(terms), *(each for factor, sizes in terms for each in (factor, len(sizes), *sizes))]
-        if (text := ", ".join(map(str, numbers))) not in self.formulas:
-            self.formulas[text] = self._formulas_end
-            self._formulas_end += len(numbers)
-        return self.formulas[text]
+    def _formula(self, values: Sizes) -> int:
+        sizes = {size_name(at): f"sizes[{at}]" for at in range(len(self._plan.sizes))}
+        text = "".join(f"values[{at}] = {in_c(value, sizes)}; " for at, value in enumerate(values))
+        return self.formulas.setdefault(f"{text}return {len(values)};", len(self.formulas))
 
 
 def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file: bytes) -> str:
@@ -134,7 +126,9 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
             array(f"{prefix}_size MODEL_SIZES", size_rows, row("NULL", 0, 0)),
             array("char* const CHECKS", list(map(string, plan.checks)), '""'),
             array("part_info PARTS", parts, ""),
-            array("long long FORMULAS", list(steps.formulas), "0"),
+            "static int evaluate(int formula, const long long* sizes, long long* values) {\n    switch (formula) {\n"
+            + "".join(f"    case {number}: {text}\n" for text, number in steps.formulas.items())
+            + "    default: (void)sizes, (void)values; return 0;\n    }\n}",
             array("int SHAPES", steps.shapes.rows, "0"),
             array("bound_info BOUNDS", steps.bounds.rows, row(0, 0)),
             array("place_info PLACES", steps.places.rows, row(0, 0)),

@@ -7,7 +7,6 @@ from gputune.core.errors import InputError, one_of, whole_number
 from gputune.core.ranges import Range
 from gputune.core.shapes import LAYOUTS, filter_shape, image_shape
 from gputune.core.workload import Workload
-from gputune.graph.tasks import optional_last
 from gputune.templates.ops.attention import Attention
 from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.conv2d import Conv2d
@@ -169,7 +168,7 @@ def network_tasks(
     batch, sequence = _size("batch", batch), _size("sequence", sequence)
     tasks = network.layers(Settings(batch, dtype, one_of("layout", layout, LAYOUTS), sequence, bool(fused)))
     untuned = [*(() if fused else network.unfused), *network.untuned]
-    return TaskList(optional_last(map(_as_read, tasks)), untuned)
+    return TaskList(map(_as_read, tasks), untuned)
 
 
 def _size(name: str, size: int) -> int:

@@ -14,7 +14,6 @@ from gputune.frontend.onnx.structure import require_few_nodes, require_sound_nam
 OLDEST_OPSET = 9
 MAX_FILE_BYTES = 2**31  # protobuf's own limit
 MAX_CONSTANT_ELEMENTS = 2**31
-CHANNELS_LAST = "gputune.channels_last"  # in the metadata of a module's file: those inputs and weights, one a line
 
 
 def import_onnx() -> Any:

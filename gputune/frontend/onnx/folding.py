@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gputune.core.shapes import MAX_RANK
-from gputune.frontend.onnx import constants as onnx_constants
 from gputune.frontend.onnx.file import import_onnx, require_bounded
+from gputune.graph import constants
 from gputune.graph.ir import Node, Value
 
 VIEWS = ("Constant", "ConstantOfShape", "Expand", "Slice", "Squeeze", "Transpose", "Unsqueeze")  # these cost nothing
@@ -49,12 +49,12 @@ class Folder:
         # A cast to a float of 8 bits or fewer saturates, and a string is parsed.
         is_plain = not node.op.startswith("Cast") or {inputs[0].dtype.name, results[0].dtype} <= PLAIN_TYPES
         is_inference = not any(node.outputs[1:]) and not node.attributes.get("training_mode")
-        if node.op in onnx_constants.FUNCTIONS and is_plain and is_inference:
-            return [onnx_constants.computed(node, results[0], inputs)]
-        if results[0].dtype not in onnx_constants.NARROW or node.op in REINTERPRETING:
+        if node.op in constants.FUNCTIONS and is_plain and is_inference:
+            return [constants.computed(node, results[0], inputs)]
+        if results[0].dtype not in constants.NARROW or node.op in REINTERPRETING:
             return self._evaluated(proto, inputs)
-        made = zip(self._evaluated(proto, list(map(onnx_constants.widened, inputs))), results, strict=False)
-        return [onnx_constants.converted(array, value.dtype) for array, value in made]
+        made = zip(self._evaluated(proto, list(map(constants.widened, inputs))), results, strict=False)
+        return [constants.converted(array, value.dtype) for array, value in made]
 
     def _evaluated(self, proto: Any, inputs: Sequence[Any]) -> list[Any]:
         from onnx.reference import ReferenceEvaluator

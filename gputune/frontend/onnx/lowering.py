@@ -1,4 +1,4 @@
-"""Lowers ONNX nodes to the graph's: infers shapes node by node, and folds constants on the way."""
+"""Translates ONNX nodes to the graph's: infers shapes node by node, and folds constants on the way."""
 
 import math
 from collections.abc import Iterator
@@ -7,33 +7,26 @@ from typing import Any
 import numpy as np
 
 from gputune.core.activation import ACTIVATIONS, activation_spelt
-from gputune.core.errors import InputError
-from gputune.core.shapes import MAX_RANK, Shape
-from gputune.frontend.onnx import constants as onnx_constants
-from gputune.frontend.onnx import convolutions as onnx_convolutions
+from gputune.core.shapes import MAX_RANK
+from gputune.core.symbols import Dim, Scope, hinted, same, varies
+from gputune.frontend.onnx import size_arithmetic
 from gputune.frontend.onnx.file import import_onnx, opset_of, stored_tensors
 from gputune.frontend.onnx.folding import Folder
 from gputune.frontend.onnx.structure import subgraphs
-from gputune.frontend.pooling import describe_pooling
-from gputune.graph import convolutions, resizing, windows
-from gputune.graph.ir import Graph, Node, Value
-from gputune.graph.passes.fusion import survives_rounding
+from gputune.graph.builder import Builder
+from gputune.graph.constants import NARROW
+from gputune.graph.ir import Node, Value
+from gputune.graph.operators import SETTINGS, SHAPES
+from gputune.graph.pooling import describe_pooling
+from gputune.graph.schedule import survives_rounding
 
 LOWERED = (
-    "Attention",
-    "Conv",
-    "ConvTranspose",
-    "Gemm",
-    "MatMul",
-    "Sum",
-    "Identity",
-    "Dropout",
+    *("Attention", "Conv", "ConvTranspose", "Gemm", "MatMul", "Sum", "Identity", "Dropout"),
     *(op for row in ACTIVATIONS.values() for op in row.onnx),
 )
-POOLINGS = {"MaxPool": "max", "GlobalMaxPool": "max", "ReduceMax": "max"} | dict.fromkeys(
-    ("AveragePool", "GlobalAveragePool", "ReduceMean"), "average"
-)
+CORRECTED = ("MaxPool", "AveragePool", "Resize", "Upsample")  # ONNX's inference differs from what runtimes compute
 INFERRED_SINCE = {"GreaterOrEqual": 16, "LessOrEqual": 16}  # ONNX has no shape rule for their older versions
+MOST_SETTINGS = 100_000  # as many as a Split may have results
 SMALL = 256  # elements of a constant that shape inference gets to see
 
 
@@ -54,14 +47,16 @@ def _names_read(node: Any) -> Iterator[str]:
             yield from (*inner.input, *_names_read(inner))
 
 
-class Lowering:
-    def __init__(self, proto: Any) -> None:
+class Lowering(Builder):
+    def __init__(self, proto: Any, scope: Scope) -> None:
+        super().__init__(scope)
         self.onnx = import_onnx()
         self.proto = proto
         self.opset = min(opset_of(proto), self.onnx.defs.onnx_opset_version())
-        self.graph = Graph()
         self.folder = Folder(self.opset, sum(math.prod(tensor.dims) for tensor in stored_tensors(proto.graph)))
         self.aliases: dict[str, str] = {}
+        self.symbolic: dict[str, Any] = {}  # the small tensors whose numbers are expressions
+        self.following: dict[str, set[Dim]] = {}  # for each value that depends on no data, the sizes that it follows
         self.declared = {value.name: value.type for value in (*proto.graph.value_info, *proto.graph.output)}
         self.read = {name for node in proto.graph.node for name in node.input} | {
             value.name for value in proto.graph.output
@@ -79,10 +74,9 @@ class Lowering:
         dtype = self.onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
         return Value(tuple(dim.dim_value for dim in tensor.shape.dim) if known else None, dtype)
 
-    def constant(self, name: str, array: Any) -> str:
-        array = self.graph.constants[name] = np.asarray(array)
-        self.graph.values[name] = Value(array.shape, array.dtype.name)
-        return name
+    def computed(self, node: Node, result: Value) -> Any:
+        self.folder.charge(node, [result], [self.graph.constants[name] for name in node.inputs])
+        return super().computed(node, result)
 
     def add(self, proto: Any) -> None:
         graph, helper = self.graph, self.onnx.helper
@@ -96,27 +90,108 @@ class Lowering:
         )
         if unmade := [name for name in inputs if name and name not in graph.values]:
             raise ValueError(f"nothing before it produces {unmade[0]!r}")
-        graph.values.update(zip(node.outputs, self._infer(proto, node), strict=True))
+        self.label, graph.scope.place = node.name, f"node {node.name!r}: "
+        placed = self._with_settings(node)
+        graph.values.update(zip(node.outputs, self._results(proto, node, placed), strict=True))
         node.outputs[1:] = [name if name in self.read or node.op == "Split" else "" for name in node.outputs[1:]]
-        node.inputs += [
-            name for name in (self.aliases.get(name, name) for name in _names_read(proto)) if name in graph.values
-        ]
-
-        shape = graph.values[inputs[0]].shape if inputs and inputs[0] else None
+        inner = (self.aliases.get(name, name) for name in _names_read(proto))
+        placed.inputs += [name for name in inner if name in graph.values]
+        shape, result = graph.values[inputs[0]].shape if any(inputs[:1]) else None, graph.values[node.outputs[0]]
+        if node.op == "CastLike":
+            node.op, node.inputs = "Cast", placed.inputs
+        sources = [name for name in node.inputs if name]
         if node.op in ("Shape", "Size") and shape is not None:
             sizes = shape[attributes.get("start", 0) : attributes.get("end")]
-            self.constant(node.outputs[0], np.array(sizes if node.op == "Shape" else math.prod(shape), np.int64))
-            graph.folded.append(node)
-        elif node.op in ("Identity", "Dropout"):
-            self._lower(node)
-        elif is_foldable(proto) and all(name in graph.constants for name in inputs if name):
-            results, operands = [graph.values[name] for name in proto.output], list(map(graph.constants.get, inputs))
+            self._give(node.outputs[0], np.array(sizes if node.op == "Shape" else math.prod(shape), object), "int64")
+        elif node.op in ("Identity", "Dropout") or not is_foldable(proto):
+            self._lower(placed)
+        elif all(name in graph.constants for name in sources):
+            results, operands = [graph.values[name] for name in proto.output], list(map(self._numbers, inputs))
             for name, array in zip(node.outputs, self.folder.fold(proto, node, results, operands), strict=False):
                 if name:
-                    self.constant(name, array)
-            graph.folded.append(node)
+                    self.constant(array, name)
+        elif (sizes := self._size_arithmetic(node, result)) is not None:
+            self._give(node.outputs[0], sizes, result.dtype)
         else:
-            self._lower(node)
+            if all(name in graph.constants or name in self.following for name in sources):
+                followed = set().union(*(self.following.get(name, ()) for name in sources))
+                self.following |= dict.fromkeys(node.outputs, followed)
+                if node.op not in SHAPES:
+                    _fix(followed)
+            self._lower(placed)
+
+    def data(self, name: str) -> str:
+        """The value, with a node that gives it if it is symbolic."""
+        if name in self.symbolic and name not in self.aliases:
+            self.aliases[name] = self.sizes(self.symbolic[name], self.graph.values[name].dtype or "")
+            self.symbolic[self.aliases[name]], self.following[self.aliases[name]] = (
+                self.symbolic[name],
+                self.following[name],
+            )
+            self.aliases[self.aliases[name]] = self.aliases[name]
+        return self.aliases.get(name, name)
+
+    def _give(self, name: str, sizes: Any, dtype: str | None) -> None:
+        if not varies(*sizes.flat):
+            self.constant(sizes.astype(dtype), name)
+            return
+        self.symbolic[name], self.following[name] = sizes, set(filter(varies, sizes.flat))
+        self.graph.values[name] = Value(sizes.shape, dtype)
+
+    def _numbers(self, name: str) -> Any:
+        if name in self.symbolic:
+            return self.symbolic[name]
+        return self.graph.constants.get(name)
+
+    def _size_arithmetic(self, node: Node, result: Value) -> Any:
+        operands = list(map(self._numbers, node.inputs))
+        is_known = all(each is not None for name, each in zip(node.inputs, operands, strict=True) if name)
+        return size_arithmetic.computed(node, result, operands) if is_known else None
+
+    def _with_settings(self, node: Node) -> Node:
+        """A copy whose settings are attributes, whichever way the model gave them."""
+        placed = Node(node.op, node.name, [], node.outputs, node.attributes | {"outputs": len(node.outputs)})
+        keys = SETTINGS.get(node.op, ())
+        for at, name in enumerate(node.inputs[: 1 if node.op == "CastLike" else None]):
+            if at >= len(keys) or not (key := keys[at]):
+                placed.inputs.append(name)
+            elif (numbers := self._numbers(name)) is not None:
+                placed.attributes[key] = numbers.item() if node.op == "Range" else self._setting(name, numbers)
+            elif name:
+                _fix(self.following.get(name, ()))
+                placed.inputs.append(name)
+                placed.note = "its shape or settings depend on the data"
+        if node.op == "ConstantOfShape":
+            given = node.attributes.get("value")
+            placed.attributes["fill"] = self.onnx.numpy_helper.to_array(given).item() if given else 0.0
+        return placed
+
+    def _setting(self, name: str, numbers: Any) -> Any:
+        if numbers.size > MOST_SETTINGS:
+            raise ValueError(f"its setting {name!r} is past the limit of {MOST_SETTINGS:,} numbers")
+        return numbers.tolist()
+
+    def _results(self, proto: Any, node: Node, placed: Node) -> list[Value]:
+        """ONNX's own inference checks the node at the hint, and gives the types."""
+        values = self._infer(proto, node)
+        shapes = [self.graph.values[name].shape for name in placed.inputs if name]
+        sizes = [size for shape in shapes for size in shape or ()]
+        sizes += [size for name in node.inputs if name not in placed.inputs for size in self.following.get(name, ())]
+        if placed.note or node.op in ("Shape", "Size") or not (varies(*sizes) or (node.op in CORRECTED and shapes[0])):
+            return [Value(None, value.dtype) for value in values] if placed.note and varies(*sizes) else values
+        if (
+            node.op not in SHAPES
+            or None in shapes
+            or any(self.read.intersection(node.outputs[1:]))
+            and node.op != "Split"
+        ):
+            _fix(sizes)
+            return values
+        found = SHAPES[node.op](placed.attributes, *shapes)
+        found = found if isinstance(found, list) else [found] * len(values)
+        if node.op == "Reshape" and not same(math.prod(found[0]), math.prod(shapes[0] or ())):
+            raise ValueError(f"{list(shapes[0] or ())} cannot take the shape {list(found[0])}")
+        return [value._replace(shape=shape) for value, shape in zip(values, found, strict=True)]
 
     def _infer(self, proto: Any, node: Node) -> list[Value]:
         onnx, graph = self.onnx, self.graph
@@ -129,39 +204,28 @@ class Lowering:
             context.ir_version, context.opset_imports = onnx.IR_VERSION, {proto.domain: self.opset}
             onnx.checker.check_node(proto, context)
         if typed and "." not in node.op and not subgraphs(proto):
-            types = {
-                name: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
-                for name, (shape, dtype) in ((name, graph.values[source]) for name, source in given.items())
-            }
-            data = {
-                name: onnx.numpy_helper.from_array(graph.constants[source], name)
-                for name, source in given.items()
-                if source in graph.constants and graph.constants[source].size <= SMALL
-            }
+            types, data = {}, {}
+            for name, source in given.items():
+                (shape, dtype), numbers = graph.values[source], self._numbers(source)
+                element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+                types[name] = onnx.helper.make_tensor_type_proto(element, shape and tuple(map(hinted, shape)))
+                if source in self.symbolic:
+                    numbers = np.array(list(map(hinted, numbers.flat)), dtype).reshape(shape)
+                if numbers is not None and numbers.size <= SMALL:
+                    data[name] = onnx.numpy_helper.from_array(numbers, name)
             schema = onnx.defs.get_schema(node.op, max(self.opset, INFERRED_SINCE.get(node.op, 0)))
             inferred = onnx.shape_inference.infer_node_outputs(
                 schema, proto, types, data, opset_imports=list(self.proto.opset_import)
             )
-        values = [self.value_of(inferred.get(name) or self.declared.get(name)) for name in node.outputs]
-        shape = self._corrected_shape(node)
-        return [value._replace(shape=shape) for value in values] if shape else values
-
-    def _corrected_shape(self, node: Node) -> Shape | None:
-        """For the operators where ONNX's inference differs from what runtimes compute."""
-        graph = self.graph
-        if not node.inputs or not node.inputs[0] or not (shape := graph.shape(node.inputs[0])):
-            return None
-        if node.op in ("MaxPool", "AveragePool"):
-            return windows.pooled_shape(node.attributes, shape)
-        if node.op in ("Resize", "Upsample"):
-            given = {key: name for key, name in zip(resizing.SETTINGS, node.inputs[1:], strict=False) if name}
-            known = {key: graph.constants[name].tolist() for key, name in given.items() if name in graph.constants}
-            return resizing.resized_shape(node.attributes | known, shape) if known.keys() == given.keys() else None
-        return None
+        return [self.value_of(inferred.get(name) or self.declared.get(name)) for name in node.outputs]
 
     def _lower(self, node: Node) -> None:
         graph, get = self.graph, node.attributes.get
-        if any(node.outputs[1:]) and node.op != "Split":
+        if node.op not in ("Identity", "Dropout"):
+            node.inputs = list(map(self.data, node.inputs))
+        if node.note:
+            pass
+        elif any(node.outputs[1:]) and node.op != "Split":
             node.note = "more than its first output is used"
         elif get("training_mode") or (
             node.op == "Dropout" and node.inputs[2:] and graph.constants.get(node.inputs[2], node.inputs[2])
@@ -170,15 +234,15 @@ class Lowering:
         elif node.op in ("Identity", "Dropout") or (node.op == "Sum" and len(node.inputs) == 1):
             self.aliases[node.outputs[0]] = node.inputs[0]
             return
-        elif node.op == "Sum" and node.inputs[2:] and graph.values[node.outputs[0]].dtype in onnx_constants.NARROW:
+        elif node.op == "Sum" and node.inputs[2:] and graph.values[node.outputs[0]].dtype in NARROW:
             pass  # separate additions would each round
         elif node.op == "Sum":
             total = node.inputs[0]
             for name in node.inputs[1:-1]:
-                total = self._emit(node, "Add", total, name)
+                total = self.emit("Add", total, name)
             node.op, node.inputs = "Add", [total, node.inputs[-1]]
         elif node.op in ("Conv", "ConvTranspose"):
-            self._conv(node)
+            self.convolution(node)
         elif node.op == "Attention":
             if self._attention(node):
                 return
@@ -187,11 +251,11 @@ class Lowering:
             return
         elif node.op == "MatMul":
             if node.inputs[1] in graph.constants and graph.constants[node.inputs[1]].ndim == 2:
-                node.op, node.inputs[1] = "Dense", self._transposed(node, node.inputs[1])
-        elif node.op in POOLINGS:
-            self._pooling(node)
+                node.op, node.inputs[1] = "Dense", self.swapped(node.inputs[1])
         elif function := self._activation(node):
             node.op, node.inputs, node.attributes = "Activation", node.inputs[:1], {"function": function}
+        else:
+            describe_pooling(graph, node)
         graph.nodes.append(node)
 
     def _activation(self, node: Node) -> str | None:
@@ -203,94 +267,37 @@ class Lowering:
             settings = {"min": low, "max": high} if np.size(low) == np.size(high) == 1 else {"min": None}
         return activation_spelt(lambda row: row.onnx, node.op, settings)
 
-    def _pooling(self, node: Node) -> None:
-        graph, get, kind = self.graph, node.attributes.get, POOLINGS[node.op]
-        if node.op.startswith("Reduce"):  # PyTorch's exporter writes a global pooling so
-            axes = graph.constants.get(node.inputs[1], ()) if node.inputs[1:] else get("axes", ())
-            if sorted(axis % 4 for axis in axes) == [2, 3]:
-                describe_pooling(node, graph, kind)
-        elif node.op.startswith("Global"):
-            describe_pooling(node, graph, kind)
-        elif shape := graph.values[node.inputs[0]].shape:
-            window = get("kernel_shape", ())
-            padding = windows.window_padding(node.attributes, shape[2:], window)
-            counts = bool(get("count_include_pad", 0))
-            describe_pooling(node, graph, kind, window, get("strides", 1), padding, get("dilations", 1), counts)
-
-    def _conv(self, node: Node) -> None:
-        x, w = (self.graph.values[name].shape for name in node.inputs[:2])
-        if not x or not w or len(x) not in (3, 4) or len(w) != len(x):
-            node.note = "only 1-D and 2-D convolutions are supported" if x and w else "its shapes are unknown"
-        elif node.op == "ConvTranspose":
-            self._transposed_conv(node, x, w)
-        else:
-            get, ones = node.attributes.get, [1] * (len(x) - 2)
-            padding = windows.window_padding(node.attributes, x[2:], w[2:])
-            node.op = "Conv2d"
-            node.attributes = convolutions.plain(get("strides", ones), padding, get("dilations", ones), get("group", 1))
-
-    def _transposed_conv(self, node: Node, x: Shape, w: Shape) -> None:
-        graph, (image, weight, bias) = self.graph, [*node.inputs, ""][:3]
-        try:
-            y, made = onnx_convolutions.transposed(node.attributes, x, w)
-            if bias and graph.shape(bias) != y[1:2]:
-                raise InputError("its bias is not one value for each output channel")
-        except InputError as error:
-            node.note = str(error)
-            return
-
-        def moved(name: str, op: str, shape: Shape, *indices: Any, **attributes: Any) -> str:
-            given = [self.constant(self._new_name(), each) for each in indices]
-            return self._emit(node, op, name, *given, value=Value(shape, graph.values[name].dtype), **attributes)
-
-        (groups, channels, filters, taps), area = made.grouped, math.prod(w[2:])
-        weight = moved(weight, "Reshape", (*w[:2], area))
-        weight = moved(weight, "Pad", (*w[:2], area + 1), pads=[0, 0, 0, 0, 0, 1])
-        weight = moved(moved(weight, "Gather", (*w[:2], made.taps.size), made.taps, axis=2), "Reshape", made.grouped)
-        weight = moved(weight, "Transpose", (groups, filters, channels, taps), perm=[0, 2, 1, 3])
-        weight = moved(weight, "Reshape", made.weight)
-        bias = bias and moved(bias, "Gather", made.channels.shape, made.channels, axis=0)
-        node.op, node.inputs, node.attributes = "Conv2d", [image, weight, bias], made.attributes
-        graph.values[node.outputs[0]] = Value(y, graph.values[image].dtype)
-
     def _gemm(self, node: Node) -> None:
         """As Dense, Mul and Add; fusion puts them together again where it can."""
         get, (a, b, *rest) = node.attributes.get, node.inputs
-        a, b = self._transposed(node, a) if get("transA") else a, b if get("transB") else self._transposed(node, b)
-        c, value = rest[0] if rest and get("beta", 1) else "", self.graph.values[node.outputs[0]]
-        dtype = value.dtype
-        if dtype in onnx_constants.NARROW:
+        a, b = self.swapped(a) if get("transA") else a, b if get("transB") else self.swapped(b)
+        c, dtype = rest[0] if rest and get("beta", 1) else "", self.graph.values[node.outputs[0]].dtype
+        if dtype in NARROW:
             if result := self._narrow_gemm(node, a, b, c):
                 self.aliases[node.outputs[0]] = result
                 return
-            a, b, c = (name and self._cast(node, name, "float32") for name in (a, b, c))
-            value = value._replace(dtype="float32")
-        result = self._scaled(node, self._emit(node, "Dense", a, b, value=value), get("alpha", 1))
+            a, b, c = (name and self.cast(name, "float32") for name in (a, b, c))
+        result = self._scaled(self.emit("Dense", a, b), get("alpha", 1))
         if c:
-            result = self._emit(node, "Add", result, self._scaled(node, c, get("beta", 1)))
-        self.aliases[node.outputs[0]] = self._cast(node, result, dtype)
+            result = self.emit("Add", result, self._scaled(c, get("beta", 1)))
+        self.aliases[node.outputs[0]] = self.cast(result, dtype)
 
     def _narrow_gemm(self, node: Node, a: str, b: str, c: str) -> str | None:
         """As one layer, which rounds only its result. None where that cannot take in the factors."""
-        graph, get, value = self.graph, node.attributes.get, self.graph.values[node.outputs[0]]
-        weight = self._absorbing(node, b, get("alpha", 1))
-        term = c and self._absorbing(node, c, get("beta", 1))
-        if weight is None or term is None or value.shape is None or (c and graph.values[c].shape is None):
+        graph, get, shape = self.graph, node.attributes.get, self.graph.values[node.outputs[0]].shape
+        weight = self._absorbing(b, get("alpha", 1))
+        term = c and self._absorbing(c, get("beta", 1))
+        if weight is None or term is None or shape is None or (c and graph.values[c].shape is None):
             return None
-
-        def moved(name: str, op: str, shape: Shape) -> str:
-            return name if graph.shape(name) == shape else self._emit(node, op, name, value=Value(shape, value.dtype))
-
         if not term:
-            return self._emit(node, "Dense", a, weight, value=value)
-        is_row = math.prod(graph.shape(term)[:-1]) == 1
-        if is_row and (term in graph.constants or graph.shape(term) != value.shape):
-            bias = moved(moved(term, "Reshape", (math.prod(graph.shape(term)),)), "Expand", value.shape[-1:])
-            return self._emit(node, "Dense", a, weight, bias, value=value)
-        product = self._emit(node, "Dense", a, weight, value=value)
-        return self._emit(node, "Add", product, moved(term, "Expand", value.shape), host=product)
+            return self.emit("Dense", a, weight)
+        if math.prod(graph.shape(term)[:-1]) == 1 and (term in graph.constants or graph.shape(term) != shape):
+            bias = self.expanded(self.reshaped(term, [math.prod(graph.shape(term))]), shape[-1:])
+            return self.emit("Dense", a, weight, bias)
+        product = self.emit("Dense", a, weight)
+        return self.emit("Add", product, self.expanded(term, shape), host=product)
 
-    def _absorbing(self, node: Node, name: str, factor: float) -> str | None:
+    def _absorbing(self, name: str, factor: float) -> str | None:
         """The value times the factor, if its dtype can hold that ahead."""
         graph, dtype = self.graph, self.graph.values[name].dtype or ""
         if factor == 1:
@@ -298,7 +305,14 @@ class Lowering:
         numbers = graph.numbers(name) if name in graph.constants else None
         if numbers is None or not survives_rounding(numbers, numbers * factor, dtype):
             return None
-        return self._cast(node, self._scaled(node, self._cast(node, name, "float32"), factor), dtype)
+        return self.cast(self._scaled(self.cast(name, "float32"), factor), dtype)
+
+    def _scaled(self, name: str, factor: float) -> str:
+        return (
+            name
+            if factor == 1
+            else self.emit("Mul", name, self.constant(np.array(factor, self.graph.values[name].dtype)))
+        )
 
     def _attention(self, node: Node) -> bool:
         """Whether it is now a node of the graph's own, with the heads on an axis."""
@@ -306,11 +320,8 @@ class Lowering:
         shapes = [graph.shape(name) for name in node.inputs[:3]]
         counts = [get("q_num_heads", 0), *[get("kv_num_heads", 0)] * 2]
         in_rows = all(len(s) == 3 and n > 0 and s[2] % n == 0 for s, n in zip(shapes, counts, strict=True))
-        if (
-            any(node.inputs[4:])
-            or get("softcap")
-            or max(get("left_window_size", -1), get("right_window_size", -1)) >= 0
-        ):
+        has_window = max(get("left_window_size", -1), get("right_window_size", -1)) >= 0
+        if any(node.inputs[4:]) or get("softcap") or has_window:
             node.note = "a cache, a soft cap and a window are not supported"
         elif not in_rows and any(len(shape) != 4 for shape in shapes):
             node.note = "its shapes are unknown, or do not fit its numbers of heads"
@@ -318,62 +329,19 @@ class Lowering:
             node.note = "its mask must have an entry for each key"
         if node.note:
             return False
-        dtype, operands = graph.values[node.inputs[0]].dtype, node.inputs[:3]
-
-        def moved(name: str, op: str, shape: Shape) -> str:
-            return self._emit(node, op, name, value=Value(shape, dtype), perm=[0, 2, 1, 3])
-
+        operands = node.inputs[:3]
         for at, ((batch, length, width, *_), heads) in enumerate(zip(shapes, counts, strict=True) if in_rows else ()):
-            split = moved(operands[at], "Reshape", (batch, length, heads, width // heads))
-            operands[at] = moved(split, "Transpose", (batch, heads, length, width // heads))
-        (batch, heads, length, _), size = graph.shape(operands[0]), graph.shape(operands[2])[3]
-        value, settings = (
-            Value((batch, heads, length, size), dtype),
-            {"causal": get("is_causal"), "scale": get("scale")},
-        )
-        result = self._emit(node, "Attention", *operands, *filter(None, [mask]), value=value, **settings)
+            split = self.reshaped(operands[at], (batch, length, heads, width // heads))
+            operands[at] = self.emit("Transpose", split, perm=[0, 2, 1, 3])
+        result = self.emit("Attention", *operands, *filter(None, [mask]), causal=get("is_causal"), scale=get("scale"))
         if in_rows:
-            result = moved(result, "Transpose", (batch, length, heads, size))
-            result = moved(result, "Reshape", (batch, length, heads * size))
+            batch, heads, length, size = graph.shape(result)
+            result = self.reshaped(self.emit("Transpose", result, perm=[0, 2, 1, 3]), (batch, length, heads * size))
         self.aliases[node.outputs[0]] = result
         return True
 
-    def _scaled(self, node: Node, name: str, factor: float) -> str:
-        if factor == 1:
-            return name
-        return self._emit(
-            node, "Mul", name, self.constant(self._new_name(), np.array(factor, self.graph.values[name].dtype))
-        )
 
-    def _cast(self, node: Node, name: str, dtype: str | None) -> str:
-        shape, own = self.graph.values[name]
-        return name if dtype == own else self._emit(node, "Cast", name, value=Value(shape, dtype))
-
-    def _transposed(self, node: Node, name: str) -> str:
-        """With the last two axes swapped."""
-        shape, dtype = self.graph.values[name]
-        if shape is None or len(shape) < 2:
-            return name
-        *batch, rows, columns = range(len(shape))
-        order = [*batch, columns, rows]
-        return self._emit(node, "Transpose", name, value=Value(tuple(shape[at] for at in order), dtype), perm=order)
-
-    def _emit(self, origin: Node, op: str, *inputs: str, value: Value | None = None, **attributes: Any) -> str:
-        """A node that is part of `origin`. Without `value`, its result has the inputs' broadcast shape."""
-        graph, name = self.graph, self._new_name()
-        shapes = [shape for source in inputs if (shape := graph.values[source].shape) is not None]
-        value = value or Value(
-            np.broadcast_shapes(*shapes) if len(shapes) == len(inputs) else None, graph.values[inputs[0]].dtype
-        )
-        node = Node(op, origin.name, list(inputs), [name], attributes)
-        if op in onnx_constants.FUNCTIONS and all(source in graph.constants for source in inputs):
-            operands = [graph.constants[source] for source in inputs]
-            self.folder.charge(node, [value], operands)
-            graph.folded.append(node)
-            return self.constant(name, onnx_constants.computed(node, value, operands))
-        graph.values[name] = value
-        graph.nodes.append(node)
-        return name
-
-    def _new_name(self) -> str:
-        return f"\0{len(self.graph.values)}"
+def _fix(sizes: Any) -> None:
+    """Starts again with one value for each, at which the node can be computed or inferred like any other."""
+    for size in sizes:
+        int(size)

@@ -8,9 +8,12 @@ import numpy as np
 from gputune.core.errors import InputError, shown
 from gputune.core.files import PathLike
 from gputune.core.shapes import MAX_RANK, Shape, whole_numbers
-from gputune.frontend.onnx.file import CHANNELS_LAST, blaming, read_model
+from gputune.core.symbols import Scope
+from gputune.frontend.input_sizes import InputSizes
+from gputune.frontend.onnx.file import blaming, read_model
 from gputune.frontend.onnx.lowering import LOWERED, Lowering, is_foldable, op_of
 from gputune.graph.ir import Graph, Value
+from gputune.graph.operators import Dims
 from gputune.graph.passes.layouts import infer_layouts
 
 
@@ -75,22 +78,27 @@ class OnnxModel:
             shapes[name] = tuple(shape)
         return shapes
 
-    def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
-        lowering = Lowering(self.proto)
-        for name, shape in self.input_shapes(shapes).items():
+    def graph(self, shapes: Mapping[str, Dims], scope: Scope) -> Graph:
+        lowering = Lowering(self.proto, scope)
+        for name, shape in shapes.items():
             with blaming(f"{self.path}: input {name!r}"):
                 lowering.graph.values[name] = Value(shape, lowering.value_of(self.inputs[name]).dtype)
         for tensor in self.proto.graph.initializer:
             with blaming(f"{self.path}: weight {tensor.name!r}"):
                 if tensor.name not in self._weights:
                     self._weights[tensor.name] = lowering.onnx.numpy_helper.to_array(tensor)
-                lowering.constant(tensor.name, self._weights[tensor.name])
+                lowering.constant(self._weights[tensor.name], tensor.name)
         for node in self.proto.graph.node:
             with blaming(f"{self.path}: node {node.name or ', '.join(node.output)!r} ({node.op_type})"):
                 lowering.add(node)
-        lowering.graph.outputs = [lowering.aliases.get(name, name) for name in self.output_names]
+        lowering.graph.inputs = list(self.inputs)
+        lowering.graph.outputs = [lowering.data(lowering.aliases.get(name, name)) for name in self.output_names]
         if unmade := [name for name in lowering.graph.outputs if name not in lowering.graph.values]:
             raise InputError(f"{self.path}: nothing produces the output {unmade[0]!r}")
-        metadata = {entry.key: entry.value for entry in self.proto.metadata_props}
-        infer_layouts(lowering.graph, str(metadata.get(CHANNELS_LAST, "")).split("\n"))
+        infer_layouts(lowering.graph)
         return lowering.graph
+
+    def sizes(self, given: Mapping[str, Sequence[int]]) -> InputSizes:
+        shapes = self.input_shapes(given)
+        symbols = {name: [dim.dim_param for dim in value.tensor_type.shape.dim] for name, value in self.inputs.items()}
+        return InputSizes({name: shapes[name] for name in self.inputs}, symbols)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gputune.core.errors import InputError
 from gputune.graph.ir import Graph
-from gputune.graph.views import RESHAPES
+from gputune.graph.operators import RESHAPES
 
 TEXT, NUMBER = "object", "int64"
 TAKING_TEXT = (*RESHAPES, "Equal", "Where", "Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose")

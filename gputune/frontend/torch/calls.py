@@ -1,11 +1,12 @@
 """Calling a module under torch.compile, and keeping track of which graphs it ran, at which sizes."""
 
 import copy
-import functools
 import itertools
 import sys
+import threading
 import types
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,6 +35,7 @@ class Visit:
     """One call of a module that gputune compiled itself."""
 
     owner: Any
+    store: Any = None  # for what is derived from frozen weights
     is_rehearsal: bool = False  # then PyTorch's own operators compute
     graphs: list[Any] = field(default_factory=list)  # what each of them had to say
 
@@ -70,6 +72,8 @@ class Use:
 # By the module that was visited; or else by the graph's first weight, as a back end is not told of modules.
 _uses: Any = WeakIdKeyDictionary()
 _entries = itertools.count()
+_changing = threading.Lock()
+_calls = Counter[tuple[int, str]]()  # that are under way, for each attribute that they have changed
 
 
 def note_use(captured: Captured, args: Sequence[Any], sizes: Sizes) -> None:
@@ -84,64 +88,111 @@ def note_use(captured: Captured, args: Sequence[Any], sizes: Sizes) -> None:
 
 
 def uses_of(module: Any) -> list[Use]:
+    module = plain_module(module)
     owners = (*module.modules(), *module.parameters(), *module.buffers())
     return [use for owner in owners for use in list(_uses.get(owner, {}).values()) if use.weights is not None]
 
 
-def compiled_caller(backend: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
-    """Of (a visit, a function, its arguments, its keywords), with no gradients."""
+class Caller:
+    """Calls a function of one module under torch.compile, in evaluation mode and with no gradients."""
 
-    def entry(function: Any, args: Any, kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+    def __init__(self, backend: Callable[..., Any], dynamic: bool | None = None) -> None:
+        self._whole, self._in_parts = (
+            torch.compile(_entry(), backend=backend, dynamic=dynamic, fullgraph=is_whole) for is_whole in (True, False)
+        )
+        self._settings = SETTINGS | (UNLIMITED if dynamic is False else {})
+        self._has_breaks = False
 
-    # Dynamo keeps its graphs, and which sizes have varied, for each code object and name.
-    code = entry.__code__.replace(co_name=f"entry_{next(_entries)}")
-    compiled = torch.compile(types.FunctionType(code, globals()), backend=backend, dynamic=dynamic)
-
-    def call(current: Visit, function: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self, current: Visit, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
         token = visit.set(current)
         try:
-            with torch.no_grad(), torch._dynamo.config.patch(SETTINGS | (UNLIMITED if dynamic is False else {})):
-                return compiled(function, args, kwargs)
+            with torch.no_grad(), torch._dynamo.config.patch(self._settings):
+                if (
+                    not self._has_breaks
+                    and torch._C._len_torch_dispatch_stack() == 0
+                    and not torch._dynamo.config.disable
+                ):
+                    try:
+                        with _for_inference(module, False):
+                            return self._whole(function, args, kwargs)
+                    except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit):
+                        self._has_breaks = True  # found while tracing, so nothing has run
+                with _for_inference(module, True):
+                    return self._in_parts(function, args, kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             raise InputError(f"torch.compile cannot trace the module on these inputs: {error}") from error
         finally:
             visit.reset(token)
 
-    return call
+
+def _entry() -> Callable[..., Any]:
+    """Dynamo keeps its graphs, and which sizes have varied, for each code object and name."""
+
+    def entry(function: Any, args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return types.FunctionType(entry.__code__.replace(co_name=f"entry_{next(_entries)}"), globals())
 
 
-def inference_copy(module: Any, shares_parameters: bool = False) -> Any:
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(f"a torch.nn.Module is needed, not {type(module).__name__}")
-    module = getattr(module, "_orig_mod", module)  # from torch.compile
-    module = getattr(module, "_gputune_plain", module)
-    if isinstance(module, torch.jit.ScriptModule):
-        raise InputError("a TorchScript module cannot be traced")
-    # Pruning and weight_norm leave tensors that are computed from parameters, which deepcopy refuses.
-    copies = {
-        id(value): value.detach().clone()
-        for part in module.modules()
-        for value in vars(part).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    if shares_parameters:
-        ready = (each for each in module.parameters() if type(each) is torch.nn.Parameter)
-        copies |= {id(each): torch.nn.Parameter(each.detach(), requires_grad=False) for each in ready}
+@contextmanager
+def _for_inference(module: Any, has_breaks: bool) -> Iterator[None]:
+    """Changes attributes of its parts until the last thread that is in a call of them has left."""
+    parts, changed = [module], []
+    for part in parts:
+        parts += filter(_is_module, vars(part)["_modules"].values())
+    with _changing:
+        for own, part in zip(map(vars, parts), parts, strict=True):
+            if own.get("training") or (_calls and (id(own), "training") in _calls):
+                changed.append((own, "training", False))
+            if has_breaks and isinstance(part, LEAVES) and ("forward" not in own or (id(own), "forward") in _calls):
+                changed.append((own, "forward", types.MethodType(_leaf, part)))
+        for own, name, value in changed:
+            own[name] = value
+            _calls[id(own), name] += 1
     try:
-        with torch.inference_mode(False):  # such tensors do not count their changes
-            made = copy.deepcopy(module, copies).eval().requires_grad_(False)
-    except Exception as error:
-        raise InputError(f"cannot make an inference copy of the module: {error}") from error
-    for part in made.modules():
-        if isinstance(part, LEAVES) and part is not made:
-            vars(part).setdefault("forward", functools.partial(_leaf, part))
-    return made
+        yield
+    finally:
+        with _changing:
+            for own, name, _ in changed:
+                _calls[key := (id(own), name)] -= 1
+                if not _calls[key]:
+                    del _calls[key]
+                    own.update(training=True) if name == "training" else own.pop(name)
+
+
+def _is_module(part: Any) -> bool:
+    return part is not None and not isinstance(part, torch.jit.ScriptModule)
 
 
 def _leaf(module: Any, *args: Any, **kwargs: Any) -> Any:
     """After a graph break in a loop, Dynamo starts afresh only in a function that is not torch.nn's own."""
     return type(module).forward(module, *args, **kwargs)
+
+
+def plain_module(module: Any) -> Any:
+    """Without what torch.compile or `patch` has put around it."""
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"a torch.nn.Module is needed, not {type(module).__name__}")
+    module = getattr(module, "_orig_mod", module)
+    module = getattr(module, "_gputune_plain", module)
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError("a TorchScript module cannot be traced")
+    return module
+
+
+def _stand_in(module: Any) -> Any:
+    """A copy in evaluation mode that shares the parameters."""
+    # Pruning and weight_norm leave tensors that are computed from parameters, which deepcopy refuses.
+    values = (value for part in module.modules() for value in vars(part).values())
+    copies = {id(value): value.detach().clone() for value in values if torch.is_tensor(value) and not value.is_leaf}
+    copies |= {id(each): each for each in module.parameters() if type(each) is torch.nn.Parameter}
+    try:
+        made = copy.deepcopy(module, copies)
+    except Exception as error:
+        raise InputError(f"cannot copy the module to trace it: {error}") from error
+    for part in made.modules():
+        part.training = False  # as `eval` may do more, such as merging into the parameters
+    return made
 
 
 @contextmanager
@@ -152,7 +203,7 @@ def rehearsal(module: Any, example_inputs: Any) -> Iterator[tuple[Any, Any, Any]
     else:
         arguments = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
     tensors = [each for each in torch.utils._pytree.tree_leaves(arguments) if isinstance(each, torch.Tensor)]
-    stand_in = inference_copy(module, shares_parameters=True)
+    stand_in = _stand_in(plain_module(module))
     try:
         with torch.random.fork_rng({each.device.index for each in tensors if each.is_cuda}):
             yield stand_in, *copy.deepcopy(arguments, {id(each): each.detach().clone() for each in tensors})

@@ -1,52 +1,90 @@
-"""Writes a PyTorch module as an ONNX file, which is how a whole module gets exported."""
+"""A whole PyTorch module as a graph, through torch.export."""
 
 import contextlib
 import inspect
 import io
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from gputune.core.errors import Error, InputError, shown
-from gputune.core.ranges import Range, size_keys
+from gputune.core.errors import InputError, shown
+from gputune.core.ranges import Range
 from gputune.core.shapes import Shape, whole_numbers
-from gputune.frontend.onnx.file import CHANNELS_LAST
+from gputune.core.symbols import Bounds, Scope
+from gputune.frontend.input_sizes import InputSizes
 from gputune.frontend.torch.calls import rehearsal
-from gputune.frontend.torch.masks import BooleanMasks
+from gputune.frontend.torch.decomposition import attach_decompositions
+from gputune.frontend.torch.lowering import Traced
+from gputune.frontend.torch.sizes import is_symbolic
+from gputune.graph.ir import Graph
 
-LOGGERS = ("torch", "torch.onnx", "torch.export", "torch.fx.experimental.symbolic_shapes", "onnxscript", "onnx_ir")
+LOGGERS = ("torch", "torch.export", "torch.fx.experimental.symbolic_shapes")
 MESSAGE_LINES = 6  # of PyTorch's, which goes on to advise on its own API
 
-SizeKey = tuple[Range, int]
 
+class ExportedModule:
+    """`shapes` is by the parameters of `forward`."""
 
-def module_to_onnx(
-    module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None, folder: Path
-) -> tuple[Path, dict[str, Shape]]:
-    """The file, and the shapes to read it at. `shapes` is by the parameters of `forward`."""
-    try:
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise Error("exporting a module needs the onnxscript package: pip install onnxscript") from error
-    if example_inputs is None:
-        raise InputError("exporting a module needs example_inputs, such as example_inputs=(x,)")
-    with rehearsal(module, example_inputs) as (stand_in, args, kwargs), torch.no_grad(), _quiet():
-        flat = _Flat(stand_in, args, kwargs)
-        given = _checked(shapes, flat.examples)
+    def __init__(self, module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]] | None) -> None:
+        if example_inputs is None:
+            raise InputError("exporting a module needs example_inputs, such as example_inputs=(x,)")
+        with rehearsal(module, example_inputs) as (stand_in, args, kwargs):
+            self._flat = _Flat(stand_in, args, kwargs)
+        examples = {name: tuple(x.shape) for name, x in self._flat.examples.items()}
+        self.sizes = InputSizes(examples | _checked(shapes, self._flat.examples), {})
+        self.output_names = self._flat.output_names  # known once it has been traced
+
+    def graph(self, scope: Scope) -> Graph:
+        """Traced anew for the scope's bounds, as PyTorch takes a size that varies to be other than 1."""
         try:
-            program = _converted(flat, given)
+            with torch.no_grad(), _quiet():
+                program = self._traced(scope.box)
         except InputError:
             raise
         except Exception as error:  # the exporter raises many kinds
             raise InputError(f"PyTorch cannot export the module: {_cause(error)}") from error
-    path = folder / f"{type(stand_in).__name__}.onnx"
-    program.save(path)
-    return path, given
+        signature, tensors = program.graph_signature, program.state_dict | program.constants
+        for changed in (spec for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT):
+            if changed.kind != OutputKind.USER_INPUT_MUTATION:
+                raise InputError(
+                    f"the module changes {changed.target.removeprefix('module.')!r}; an export has no state"
+                )
+        ports = list(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+        inputs = [node for node, spec in ports if spec.kind == InputKind.USER_INPUT]
+        pairs = (
+            zip(node.meta["val"].shape, shape, strict=True)
+            for node, shape in zip(inputs, self.sizes.shapes(scope.sizes).values(), strict=True)
+        )
+        symbols = {theirs.node.expr: ours for axes in pairs for theirs, ours in axes if is_symbolic(theirs)}
+        weights = {node: tensors[spec.target] for node, spec in ports if node not in inputs}
+        traced = Traced(program.graph_module, scope, symbols, weights)
+        results = zip(program.graph.output_node().args[0], signature.output_specs, strict=True)
+        traced.graph.inputs = [traced.names[node] for node in inputs]
+        traced.graph.outputs = [traced.names[node] for node, spec in results if spec.kind == OutputKind.USER_OUTPUT]
+        traced.graph.nodes = [node for node in traced.graph.nodes if not node.op.startswith("_assert")]
+        return traced.graph
+
+    def _traced(self, bounds: Bounds) -> Any:
+        dims = [
+            torch.export.Dim(re.sub(r"\W", "_", label), min=low, max=high) if low < high else low
+            for label, (low, high) in zip(self.sizes.labels, bounds, strict=True)
+        ]
+        axes = tuple(
+            {at: dim for at, dim in enumerate(shape) if not isinstance(dim, int)}
+            for shape in self.sizes.shapes(dims).values()
+        )
+        shapes = self.sizes.shapes([low for low, _ in bounds]).values()
+        inputs = tuple(map(_resized, self._flat.examples.values(), shapes))
+        program = torch.export.export(self._flat, inputs, dynamic_shapes=(axes,) if any(axes) else None, strict=False)
+        program = program.run_decompositions({})
+        attach_decompositions(program.graph)
+        return program
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -68,8 +106,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         def call(tensors: Sequence[Any]) -> tuple[Any, ...]:
             rest = iter(tensors)
             args, kwargs = structure.unflatten([next(rest) if torch.is_tensor(leaf) else leaf for leaf in leaves])
-            with BooleanMasks():
-                result = module(*args, **kwargs)
+            result = module(*args, **kwargs)
             if not (found := _tensors(result if isinstance(result, Mapping) else {"output": result})):
                 raise InputError(f"the module returns no tensor, but {type(result).__name__}")
             results[:] = [f"output_{name}" if name in self.examples else name for name in found]
@@ -102,87 +139,12 @@ def _checked(shapes: Any, examples: Mapping[str, Any]) -> dict[str, Shape]:
     return given
 
 
-def _inputs(flat: _Flat, shapes: Mapping[str, Shape], sizes: Mapping[SizeKey, int]) -> tuple[Any, ...]:
-    """The examples, cut or repeated. Each is a tensor of its own, or tracing would take two for one input."""
-    tensors = []
-    for name, x in flat.examples.items():
-        keys = size_keys(shapes.get(name, ()))
-        for axis, size in enumerate(shapes.get(name, ())):
-            count = sizes[keys[axis]] if axis in keys else size
-            x = x.index_select(axis, torch.arange(count, device=x.device) % x.shape[axis])
-        tensors.append(x.clone(memory_format=torch.contiguous_format))
-    return tuple(tensors)
-
-
-def _converted(flat: _Flat, shapes: Mapping[str, Shape]) -> Any:
-    keys = {name: size_keys(shapes.get(name, ())) for name in flat.examples}
-    labels: dict[SizeKey, str] = {}  # each is named after its first axis
-    for name, own in keys.items():
-        for axis, key in own.items():
-            labels.setdefault(key, f"{name}_{axis}")
-    dims = {key: torch.export.Dim(f"size{at}", min=key[0].low, max=key[0].high) for at, key in enumerate(labels)}
-    axes = tuple({axis: dims[key] for axis, key in own.items()} for own in keys.values())
-    sizes = {key: max(2, key[0].low) for key in labels}  # tracing takes a size of 1 to be fixed
-    # Called apart, as torch.onnx.export would narrow a range that the module's code does not hold for.
-    traced = torch.export.export(
-        flat, _inputs(flat, shapes, sizes), dynamic_shapes=(axes,) if dims else None, strict=False
-    )
-    for key in (key for key in labels if key[0].low == 1):
-        _require_same(traced, flat, shapes, sizes | {key: 1})
-    names = {"input_names": list(flat.examples), "output_names": flat.output_names()}
-    program = torch.onnx.export(traced, dynamo=True, optimize=False, verbose=False, **names)
-    if changed := list(program.exported_program.graph_signature.buffers_to_mutate.values()):
-        raise InputError(
-            f"the module changes its buffer {changed[0].removeprefix('module.')!r}; an export has no state"
-        )
-    _optimize(program)
-    for value in program.model.graph.inputs:
-        named = {axis: labels[key] for axis, key in keys[value.name].items()}
-        value.shape = type(value.shape)([named.get(axis, size) for axis, size in enumerate(value.shape)])
-    tensors = flat.state_dict() | flat.examples
-    program.model.metadata_props[CHANNELS_LAST] = "\n".join(name for name, x in tensors.items() if _is_last(x))
-    return program
-
-
-def _require_same(traced: Any, flat: _Flat, shapes: Mapping[str, Shape], sizes: Mapping[SizeKey, int]) -> None:
-    """Tracing assumes that a size which varies is not 1, and checks nothing for it."""
-    got, wanted = (call(*_inputs(flat, shapes, sizes)) for call in (traced.module(), flat))
-    try:
-        torch.testing.assert_close(tuple(got), wanted, rtol=1e-2, atol=1e-3, equal_nan=True)
-    except AssertionError as error:
-        raise InputError("the module computes something else where a size is 1; start its Range at 2") from error
-
-
-def _optimize(program: Any) -> None:
-    """With the vectors passing for inputs: it would drop a bias of zeros, and so change the layer's workload."""
-    graph = program.model.graph
-    vectors = {
-        value: value.const_value
-        for value in graph.initializers.values()
-        if len(value.const_value.shape) == 1 and value.name.startswith("module.")
-    }
-    for value in vectors:
-        del graph.initializers[value.name]
-        value.const_value = None
-        graph.inputs.append(value)
-    program.optimize()
-    graph = program.model.graph
-    for value, tensor in vectors.items():
-        graph.inputs.remove(value)
-        value.const_value = tensor
-        graph.register_initializer(value)
-    for part in (graph, *graph):
-        part.metadata_props.clear()  # stack traces, with this machine's paths
-
-
-def _is_last(x: Any) -> bool:
-    """By every stride, as a convolution decides it."""
-    if not torch.is_tensor(x) or x.ndim != 4:
-        return False
-    _, channels, height, width = x.shape
-    return bool(
-        x.stride() == (height * width * channels, 1, width * channels, channels) and height * width * channels > 1
-    )
+def _resized(example: Any, shape: Shape) -> Any:
+    """Cut or repeated, and a tensor of its own, or tracing would take two for one input."""
+    x, is_last = example, example.ndim == 4 and example.stride(1) == 1 < example.stride(3)
+    for axis, count in enumerate(shape):
+        x = x.index_select(axis, torch.arange(count, device=x.device) % x.shape[axis])
+    return x.clone(memory_format=torch.channels_last if is_last else torch.contiguous_format)
 
 
 def _cause(error: BaseException) -> str:

@@ -24,8 +24,8 @@ def activation_after(graph: Graph, value: str) -> tuple[str | None, list[Node]]:
         return None, []
 
     def constant_of(node: Node) -> float:
-        constants = [graph.constants[name] for name in node.inputs[node.op == "Div" :] if name in graph.constants]
-        return float(constants[0].item()) if constants and math.prod(constants[0].shape) == 1 else math.nan
+        numbers = map(graph.scalar, node.inputs[node.op == "Div" :])
+        return next((number for number in numbers if not math.isnan(number)), math.nan)
 
     def chain(node: Node | None, steps: Sequence[tuple[str, float | None]]) -> list[Node]:
         found = []

@@ -35,7 +35,7 @@ def attention_at(graph: Graph, node: Node) -> Attending | None:
     if len({value.dtype for value in values}) > 1 or {len(shape) for shape in shapes} not in ({2}, {3}, {4}):
         return None
     keys = (*shapes[1][:-2], *shapes[1][:-3:-1]) if found.keys_transposed else shapes[1]
-    return found if keys == shapes[2] and shapes[0] == shapes[3] and min(*keys, *shapes[0]) > 0 else None
+    return found if keys == shapes[2] and shapes[0] == shapes[3] and 0 not in (*keys, *shapes[0]) else None
 
 
 def _fused(graph: Graph, node: Node) -> Attending | None:

@@ -14,7 +14,7 @@ from gputune.graph.layer import Layer
 from gputune.graph.operand import Operand
 from gputune.graph.passes import projections
 from gputune.graph.passes.attention import Attending
-from gputune.graph.passes.choices import Choices
+from gputune.graph.passes.found import Found
 from gputune.graph.passes.masks import one_mask
 from gputune.graph.views import Origin, View, destinations, origins
 from gputune.templates.ops.attention import Attention
@@ -38,59 +38,44 @@ class Stored(NamedTuple):
         return operand.reshaped((shape[0], shape[2], shape[1] * shape[3]) if layout == "rows" else shape)
 
 
-def add_attention(choices: Choices, found: Attending, barred: Collection[Node]) -> None:
-    """With its projections, as far as the files have kernels for that. It reads no value from inside `barred`."""
-    graph = choices.graph
-    if (wiring := _Wiring.of(graph, found, barred)) is None:
+def add_attention(found: Found, attending: Attending, barred: Collection[Node]) -> None:
+    """With its projections. It reads no value from inside `barred`."""
+    if (wiring := _Wiring.of(found.graph, attending, barred)) is None:
         return
-    parts = [projections.behind(choices, trail[-1].root) for trail in wiring.trails]
-    joined = projections.joined(graph, parts)
-    gain = choices.gain(joined, joined.parts) if joined else -1
-    # Each candidate, with the projection that it needs.
-    ways: dict[Layer, Layer | None] = {}
-    for layout, inputs, factor, projection in wiring.readings(choices, joined if gain >= 0 else None):
-        ways |= dict.fromkeys(wiring.layers(choices, layout, inputs, factor), projection)
-    layer = choices.best(ways)
-    projection = ways[layer] if layer else None
-    if projection is None and (gain > 0 or (layer and gain == 0)):
-        projection = joined
-    if projection:
-        choices.add(projection)
-    if layer:
-        choices.add(layer)
-        if isinstance(layer.given, Attention) and layer.given.merged:
-            projections.reroute_output(choices, layer)
-
-
-def plain_attention(graph: Graph, found: Attending) -> Layer | None:
-    """On the nodes' own inputs and output."""
-    if (wiring := _Wiring.of(graph, found, graph.positions)) is None:
-        return None
-    inputs = {key: each.operand(graph, "heads") for key, each in zip("qkv", wiring.stored, strict=True)}
-    return next(wiring.layers(None, "heads", inputs, 1.0), None)
+    joined = projections.joined(found.graph, [projections.behind(found, trail[-1].root) for trail in wiring.trails])
+    for layout, inputs, factor, changed in wiring.readings(found, joined):
+        for layer in wiring.layers(found, layout, inputs, factor):
+            if found.add_if_free(layer):
+                if projection := changed or joined:
+                    found.add(projection)
+                if isinstance(layer.given, Attention) and layer.given.merged:
+                    projections.reroute_output(found, layer)
+                return
 
 
 class _Wiring(NamedTuple):
     graph: Graph
-    found: Attending
+    attending: Attending
     trails: list[list[Origin]]  # of q, k and v, on four axes, with each key head once
     stored: list[Stored]
     barred: Collection[Node]
 
     @classmethod
-    def of(cls, graph: Graph, found: Attending, barred: Collection[Node]) -> "_Wiring | None":
-        trails = [origins(graph, name, barred, scales=name != found.v) for name in (found.q, found.k, found.v)]
+    def of(cls, graph: Graph, attending: Attending, barred: Collection[Node]) -> "_Wiring | None":
+        trails = [
+            origins(graph, name, barred, scales=name != attending.v) for name in (attending.q, attending.k, attending.v)
+        ]
         heads = _heads(trails[0][-1].view)
         if len(trails[0][0].view.axes) == 3 and trails[0][0].view.shape[0] != trails[2][0].view.shape[0]:
             return None
         trails = [list(_on_four_axes(trail, heads)) for trail in trails]
-        if found.keys_transposed:
+        if attending.keys_transposed:
             trails[1] = [origin._replace(view=origin.view.transposed(SIZE_FIRST)) for origin in trails[1]]
         repeats = math.gcd(*(_repeats(trail[-1].view) for trail in trails[1:]))
         for count in dict.fromkeys((repeats, 1)):
             fewer = [trails[0], *(list(_without_repeats(trail, count)) for trail in trails[1:])]
             if len(stored := list(filter(None, (_stored(graph, trail) for trail in fewer)))) == 3:
-                return cls(graph, found, fewer, stored, barred)
+                return cls(graph, attending, fewer, stored, barred)
         return None
 
     @property
@@ -98,7 +83,7 @@ class _Wiring(NamedTuple):
         return [each.origin.view.shape for each in self.stored]
 
     def readings(
-        self, choices: Choices, joined: Layer | None
+        self, found: Found, joined: Layer | None
     ) -> Iterator[tuple[str, dict[str, Operand], float, Layer | None]]:
         """Best first: a layout, its inputs, the factor that they still lack, and a projection that has to change."""
         graph, ((batch, _, length, size), key, _) = self.graph, self.shapes
@@ -120,7 +105,7 @@ class _Wiring(NamedTuple):
 
         if (key[0], key[2]) == (batch, length) and math.prod(graph.shape(root)) == math.prod(rows):
             whole = math.prod(origin.factor for origin in ends)
-            if lie_in_root(1, batch) and (turned := projections.turned(choices, root, rows, self.barred)):
+            if lie_in_root(1, batch) and (turned := projections.turned(found, root, rows, self.barred)):
                 yield "joined", {"qkv": Operand.of(graph, turned.output)}, whole, turned
             if lie_in_root(length, 1):
                 yield "joined", {"qkv": Operand.of(graph, root).reshaped(rows)}, whole, None
@@ -132,14 +117,12 @@ class _Wiring(NamedTuple):
             inputs = {name: each.operand(graph, layout) for name, each in zip("qkv", self.stored, strict=True)}
             yield layout, inputs, factor, None
 
-    def layers(
-        self, choices: Choices | None, layout: str, inputs: dict[str, Operand], factor: float
-    ) -> Iterator[Layer]:
+    def layers(self, found: Found, layout: str, inputs: dict[str, Operand], factor: float) -> Iterator[Layer]:
         """With merged heads where the network merges them, and then without."""
-        graph, found, (query, key, _) = self.graph, self.found, self.shapes
-        result = found.nodes[-1].outputs[0]
-        dtype, scale = graph.values[result].dtype or "", found.scale * factor
-        mask = one_mask(graph, found.maskings, found.causal, (*query[:3], key[2]), dtype, self.barred)
+        graph, attending, (query, key, _) = self.graph, self.attending, self.shapes
+        result = attending.nodes[-1].outputs[0]
+        dtype, scale = graph.values[result].dtype or "", attending.scale * factor
+        mask = one_mask(graph, attending.maskings, attending.causal, (*query[:3], key[2]), dtype, self.barred)
         if mask is None or not 0 < scale < math.inf:
             return
         if mask.operand:
@@ -150,14 +133,13 @@ class _Wiring(NamedTuple):
         with contextlib.suppress(InputError):
             masked = inputs["mask"].shape if mask.operand else None
             given = Attention(query, key, mask.causal, masked, dtype, mask_kind=mask.kind, scale=scale, layout=layout)
-            layer = Layer(found.nodes, given=given, sources=inputs)
-            if choices:
-                yield from _merged(choices, replace(layer, given=replace(given, merged=True)), query)
+            layer = Layer(attending.nodes, given=given, sources=inputs)
+            yield from _merged(found, replace(layer, given=replace(given, merged=True)), query)
             yield layer
 
 
-def _merged(choices: Choices, layer: Layer, query: Shape) -> Iterator[Layer]:
-    graph, flat = choices.graph, (math.prod(query),)
+def _merged(found: Found, layer: Layer, query: Shape) -> Iterator[Layer]:
+    graph, flat = found.graph, (math.prod(query),)
     chains = list(destinations(graph, layer.output, View.whole(graph.shape(layer.output))))
     for order in (ROWS, LENGTH_FIRST):
         wanted = View.whole(query).transposed(order).reshaped(flat)
@@ -165,7 +147,7 @@ def _merged(choices: Choices, layer: Layer, query: Shape) -> Iterator[Layer]:
             longer = replace(layer, nodes=layer.nodes + nodes)
             if order == ROWS:
                 yield longer
-            elif turned := projections.before_turning(choices, longer):
+            elif turned := projections.before_turning(found, longer):
                 yield turned
 
 

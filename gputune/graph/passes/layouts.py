@@ -1,17 +1,17 @@
 """Which layers are NHWC, in a graph that does not say: those that would be in PyTorch, going by its strides."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gputune.core.shapes import Shape, image_shape
-from gputune.graph.convolutions import is_recast
+from gputune.core.symbols import hinted
 from gputune.graph.ir import Graph, Node
-from gputune.graph.views import RESHAPES, View
-from gputune.plan.generated.pointwise import POINTWISE
+from gputune.graph.layer import TO_NHWC
+from gputune.graph.operators import POINTWISE, RESHAPES
+from gputune.graph.views import View
 from gputune.templates.ops.pool2d import Pool2d
 
-TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 # Their result is channels-last if their images are.
 KEEPING = (
     *("Conv2d", "ConvTranspose", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
@@ -19,11 +19,9 @@ KEEPING = (
 )
 
 
-def infer_layouts(graph: Graph, channels_last: Iterable[str] = ()) -> None:
-    """Other inputs and weights count as contiguous. A layout only says how a node is computed: shapes stay NCHW."""
+def infer_layouts(graph: Graph) -> None:
+    """Inputs and weights count as contiguous. A layout only says how a node is computed: shapes stay NCHW."""
     strides = _Strides(graph)
-    images = (name for name in channels_last if name in graph.values and len(graph.shape(name)) == 4)
-    strides.known |= {name: _packed(graph.shape(name), TO_NHWC) for name in images}
     for node in graph.nodes:
         strides.follow(node)
     if not any(map(strides.is_only_last, strides.known)):
@@ -35,29 +33,18 @@ def infer_layouts(graph: Graph, channels_last: Iterable[str] = ()) -> None:
         else:
             fits = node.op != "Add" or all(len(graph.shape(name)) == 4 for name in node.inputs)
             last = node.op in POINTWISE and fits and strides.is_only_last(node.outputs[0])
-        if last and not is_recast(graph, node):
-            _set_layout(graph, node, "NHWC")
+        if last:
+            use_nhwc(graph, node)
 
 
-def in_nchw(graph: Graph) -> Graph | None:
-    """A copy with no NHWC layer, if that differs."""
-    if not any(map(is_nhwc, graph.nodes)):
-        return None
-    nodes = [replace(node, inputs=list(node.inputs)) for node in graph.nodes]
-    for node in filter(is_nhwc, nodes):
-        _set_layout(graph, node, "NCHW")
-    return replace(graph, nodes=nodes, values=dict(graph.values))
-
-
-def is_nhwc(node: Node) -> bool:
-    return node.attributes.get("layout") == "NHWC"
-
-
-def _set_layout(graph: Graph, node: Node, layout: str) -> None:
-    node.attributes = node.attributes | {"layout": layout}
+def use_nhwc(graph: Graph, node: Node) -> None:
+    """A 1-D or transposed convolution stays NCHW, as its result is rearranged in that order."""
+    if node.op == "Conv2d" and ("spread" in node.attributes or len(graph.shape(node.inputs[1])) == 3):
+        return
+    node.attributes = node.attributes | {"layout": "NHWC"}
     if isinstance(node.workload, Pool2d):
         x = graph.shape(node.inputs[0])
-        node.workload = replace(node.workload, input=image_shape(layout, x[0], x[1], x[2:]), layout=layout)
+        node.workload = replace(node.workload, input=image_shape("NHWC", x[0], x[1], x[2:]), layout="NHWC")
 
 
 def _packed(shape: Shape, order: Sequence[int]) -> Shape:
@@ -67,7 +54,9 @@ def _packed(shape: Shape, order: Sequence[int]) -> Shape:
 
 class _Strides:
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        # Any layout gives the same values, so the choice needs no guard.
+        values = {name: v._replace(shape=v.shape and tuple(map(hinted, v.shape))) for name, v in graph.values.items()}
+        self.graph = replace(graph, values=values)
         self.known: dict[str, Shape] = {}  # any other value is contiguous
 
     def of(self, value: str) -> Shape:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gputune.core.shapes import Shape
+from gputune.core.symbols import varies
 from gputune.core.workload import Array
 from gputune.graph.ir import Graph, Node
 from gputune.graph.operand import Operand
+from gputune.graph.passes.triangles import triangle
 from gputune.graph.views import View, origins
 
 # To outweigh such a number, scores would have to be so large that their dtype rounds them to multiples of 32 or more.
@@ -40,21 +42,21 @@ def one_mask(
     """
     rest, finite_causal = [], False
     for masking in (_as_boolean(graph, masking) for masking in maskings):
-        allowed, finite = _allowed(graph, masking, NEGLIGIBLE.get(dtype, -math.inf))
+        # At sizes that vary, 2 × 2 entries stand for all those below the diagonal and all those above.
+        is_symbolic = varies(*scores[2:]) or varies(*graph.shape(masking.value))
+        numbers = triangle(graph, masking.value, *scores[2:]) if is_symbolic else graph.known(masking.value)
+        allowed, finite = _allowed(numbers, masking, NEGLIGIBLE.get(dtype, -math.inf))
+        size = (2, 2) if is_symbolic else scores[2:]
         if allowed is not None and allowed.all():
             continue
-        if (
-            allowed is not None
-            and allowed.shape[-2:] == scores[-2:]
-            and (allowed == np.tri(scores[2], scores[3], dtype=np.bool_)).all()
-        ):
+        if allowed is not None and allowed.shape[-2:] == size and (allowed == np.tri(*size, dtype=np.bool_)).all():
             causal, finite_causal = True, finite_causal or finite
         else:
-            rest.append((masking, allowed))
+            rest.append((masking, None if is_symbolic else allowed))
     if not rest:
         return Mask(causal)
     (value, fill, true_hides), allowed = rest[0]
-    if len(rest) > 1 or finite_causal or value in graph.literals:
+    if len(rest) > 1 or finite_causal:
         return None
     operand = _unexpanded(graph, value, barred)
     if fill is None:
@@ -77,9 +79,8 @@ def _as_boolean(graph: Graph, masking: Masking) -> Masking:
     return masking
 
 
-def _allowed(graph: Graph, masking: Masking, negligible: float) -> tuple[Array | None, bool]:
+def _allowed(numbers: Array | None, masking: Masking, negligible: float) -> tuple[Array | None, bool]:
     """Which scores count, if that is known and is all that the mask does; and whether the others stay finite."""
-    numbers = graph.known(masking.value)
     if numbers is None:
         return None, False
     if masking.fill is None:
@@ -93,6 +94,6 @@ def _unexpanded(graph: Graph, value: str, barred: Collection[Node]) -> Operand:
     for root, view, _ in reversed(origins(graph, value, barred)):
         small = View(tuple(() if all(not step for _, step in axis) else axis for axis in view.axes), view.offset)
         is_whole = small == View.whole(small.shape) and math.prod(small.shape) == math.prod(graph.shape(root))
-        if is_whole and small != view and root not in graph.literals:
+        if is_whole and small != view:
             return Operand.of(graph, root).reshaped(small.shape)
     return Operand.of(graph, value)

@@ -51,7 +51,7 @@ def is_on_last_axis(graph: Graph, node: Node) -> bool:
 def _is_mean(graph: Graph, node: Node | None) -> bool:
     if node is None or node.op != "ReduceMean" or not (shape := graph.shape(node.inputs[0])):
         return False
-    axes = graph.constants.get(node.inputs[1], ()) if node.inputs[1:] else node.attributes.get("axes", ())
+    axes = node.attributes.get("axes", ())
     on_last = [axis % len(shape) for axis in axes] == [len(shape) - 1]
     return on_last and graph.values[node.outputs[0]] == graph.values[node.inputs[0]]._replace(shape=(*shape[:-1], 1))
 

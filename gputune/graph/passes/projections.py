@@ -10,28 +10,28 @@ from gputune.graph.ir import Graph, Node
 from gputune.graph.layer import Layer
 from gputune.graph.operand import Operand
 from gputune.graph.passes.activations import activation_after
-from gputune.graph.passes.choices import Choices
+from gputune.graph.passes.found import Found
 from gputune.graph.views import View, destinations, origins
 
 SWAP = (1, 0, 2)  # between (batch, length, features) and nn.MultiheadAttention's (length, batch, features)
 MOST_SEARCHED = 64
 
 
-def behind(choices: Choices, value: str) -> Layer | None:
+def behind(found: Found, value: str) -> Layer | None:
     """The nearest dense layer that the value comes from, as through a rotary embedding."""
     queue = [value]
     for name in itertools.islice(queue, MOST_SEARCHED):
-        if node := choices.graph.producer(name):
-            if node in choices.layers and choices.layers[node].head.op == "Dense":
-                return choices.plain_dense(name)
+        if node := found.graph.producer(name):
+            if node in found.layers and found.layers[node].head.op == "Dense":
+                return found.plain_dense(name)
             queue += [source for source in node.inputs if source and source not in queue]
     return None
 
 
-def joined(graph: Graph, found: Sequence[Layer | None]) -> Layer | None:
+def joined(graph: Graph, behind: Sequence[Layer | None]) -> Layer | None:
     """One layer for several that share their input. It runs where the first of them did."""
-    parts = [part for part in found if part and part.is_constant_dense(graph)]
-    if len(set(parts)) < len(found) or len({part.head.inputs[0] for part in parts}) > 1:
+    parts = [part for part in behind if part and part.is_dense_on_weights(graph)]
+    if len(set(parts)) < len(behind) or len({part.head.inputs[0] for part in parts}) > 1:
         return None
     if any(activation_after(graph, part.output)[0] for part in parts):
         return None
@@ -43,51 +43,61 @@ def joined(graph: Graph, found: Sequence[Layer | None]) -> Layer | None:
         part.output: whole.then("Slice", shape, start)
         for part, shape, start in zip(parts, shapes, starts, strict=False)
     }
+    graph.recipes[whole.name] = [Node("Concat", first.name, list(derived), [whole.name], {"axis": -1})]
     return Layer([first], absorbed=rest, parts=parts, made=whole.name, derived=derived)
 
 
-def turned(choices: Choices, value: str, rows: Shape, barred: Collection[Node]) -> Layer | None:
+def turned(found: Found, value: str, rows: Shape, barred: Collection[Node]) -> Layer | None:
     """The dense layer that gives the value length first, made to read its input from before that was transposed."""
-    graph, layer = choices.graph, choices.plain_dense(value)
+    graph, layer = found.graph, found.plain_dense(value)
     if layer is None or graph.shape(value)[-1] != rows[2]:
         return None
     shape = (*rows[:2], graph.shape(layer.head.inputs[0])[-1])
     for root, view, _ in reversed(origins(graph, layer.head.inputs[0], barred)):
         if graph.shape(root) == shape and _same_order(view, View.whole(shape).transposed(SWAP)):
-            whole = _new_value(graph, value, rows)
-            derived = {value: whole.transposed(SWAP).reshaped(graph.shape(value))}
-            return replace(layer, sources={"x": Operand.of(graph, root)}, made=whole.name, derived=derived)
+            return _batch_first(graph, replace(layer, sources={"x": Operand.of(graph, root)}), rows)
     return None
 
 
-def before_turning(choices: Choices, attention: Layer) -> Layer | None:
+def before_turning(found: Found, attention: Layer) -> Layer | None:
     """Attention whose merged result the network wants length first, if the next layer can do without that."""
-    graph, value = choices.graph, attention.output
+    graph, value = found.graph, attention.output
     rows = attention.workload(graph).output
-    if _output_projection(choices, value, rows, SWAP) is None:
+    if _output_projection(found, value, rows, SWAP) is None:
         return None
+    return _batch_first(graph, attention, rows)
+
+
+def _batch_first(graph: Graph, layer: Layer, rows: Shape) -> Layer:
+    """Its kernel writes these rows, where the network has them length first."""
+    value, name = layer.output, layer.head.name
     whole = _new_value(graph, value, rows)
-    return replace(attention, made=whole.name, derived={value: whole.transposed(SWAP).reshaped(graph.shape(value))})
+    between = _new_value(graph, whole.name, whole.transposed(SWAP).shape).name
+    graph.recipes[whole.name] = [
+        Node("Reshape", name, [value], [between]),
+        Node("Transpose", name, [between], [whole.name], {"perm": SWAP}),
+    ]
+    return replace(layer, made=whole.name, derived={value: whole.transposed(SWAP).reshaped(graph.shape(value))})
 
 
-def reroute_output(choices: Choices, attention: Layer) -> None:
+def reroute_output(found: Found, attention: Layer) -> None:
     """The output projection then gives (batch, length, features) itself, and so can take the residual."""
-    graph, rows = choices.graph, attention.workload(choices.graph).output
+    graph, rows = found.graph, attention.workload(found.graph).output
     value = attention.nodes[-1].outputs[0]
     for order in (SWAP,) if attention.made else ((0, 1, 2), SWAP)[: 1 + (1 in rows[:2])]:
-        if found := _output_projection(choices, value, rows, order):
-            layer, nodes = found
+        if projection := _output_projection(found, value, rows, order):
+            layer, nodes = projection
             layer.sources = {"x": Operand.of(graph, attention.output).reshaped(rows)}
             layer.nodes += nodes
-            choices.add(layer)
+            found.add(layer)
             return
 
 
-def _output_projection(choices: Choices, value: str, rows: Shape, order: Shape) -> tuple[Layer, list[Node]] | None:
+def _output_projection(found: Found, value: str, rows: Shape, order: Shape) -> tuple[Layer, list[Node]] | None:
     """The dense layer that reads the rows in this order, and the nodes that then put the batch first."""
-    graph, reader = choices.graph, choices.graph.sole_reader(value)
-    layer = choices.layers.get(reader) if reader else None
-    if not layer or not choices.plain_dense(layer.output) or layer.head.inputs[0] != value:
+    graph, reader = found.graph, found.graph.sole_reader(value)
+    layer = found.layers.get(reader) if reader else None
+    if not layer or not found.plain_dense(layer.output) or layer.head.inputs[0] != value:
         return None
     shape = (*rows[:2], graph.shape(layer.output)[-1])
     start = View.whole(shape).transposed(order).reshaped(graph.shape(layer.output))
@@ -101,7 +111,6 @@ def _same_order(a: View, b: View) -> bool:
 
 
 def _new_value(graph: Graph, like: str, shape: Shape) -> Operand:
-    """Its name is the same at all sizes."""
     value = graph.values[like]._replace(shape=shape)
     names = (f"{like}\0rows {number}" for number in itertools.count())
     name = next(name for name in names if graph.values.setdefault(name, value) == value)

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gputune.graph.sizes import Dim, most_elements
+from gputune.core.symbols import Dim, most_elements
+from gputune.graph.operators import Dims
 from gputune.plan.generated.types import element_of
-
-Dims = tuple[Dim, ...]
 
 
 @dataclass(eq=False)

@@ -4,16 +4,18 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from gputune.core.digest import digest_of
 from gputune.core.dtype import DTYPES, FLOAT32
 from gputune.core.kernel import FLAGS as USUAL_FLAGS
 from gputune.core.kernel import Buffer, Kernel, Launch
 from gputune.core.ranges import Range, ceil_div
+from gputune.core.symbols import Dim, Scope, hinted, most_elements, varies
 from gputune.core.workload import MAX_ELEMENTS
-from gputune.graph.sizes import Bounds, Dim, Poly, most_elements, polynomial, terms_of
 from gputune.plan.generated.code import Code, Position, Storage, Tensor, stored
 from gputune.plan.generated.types import element_of
-from gputune.plan.plan import Signature, value_of
+from gputune.plan.plan import Signature
 from gputune.templates.source import NARROW_INDEX_LIMIT, expand
 
 PREFIX = "generated_"
@@ -25,7 +27,7 @@ CHEAP = 8  # operations that are rather repeated than stored
 MOST_BUFFERS = 16
 MOST_TENSORS = 64  # in a chain, counted as often as they are read
 
-Emit = Callable[[Kernel, Signature, Sequence[Storage], Sequence[Dim]], object]  # with its buffers, and its sizes
+Emit = Callable[[str, Kernel, Signature, Sequence[Storage], Sequence[Dim]], object]  # with its buffers, and its sizes
 
 
 def parts(tensor: Tensor) -> Iterator[Tensor]:
@@ -50,8 +52,8 @@ def _buffer_count(tensor: Tensor) -> int:
 
 
 class Generator:
-    def __init__(self, bounds: Bounds, emit: Emit) -> None:
-        self._bounds = bounds
+    def __init__(self, scope: Scope, emit: Emit) -> None:
+        self._scope = scope
         self._emit = emit
 
     def store(self, tensor: Tensor) -> Storage:
@@ -89,11 +91,11 @@ class Generator:
         value = code.value(tensor, Position(tensor.shape, "own"))
         team = max(1, *(part.team for part in parts(tensor)))
         items = ITEMS if team == 1 and most >= LARGE else 1
-        varies = isinstance(tensor.count, Poly)
+        is_sized = varies(tensor.count)
         body = [f"const index_t own = smaller<index_t>(first + item * {THREADS // team}, count - 1);", *code.lines]
         used = sorted({int(at) for at in re.findall(r"\bsize(\d+)", "\n".join(body))})
-        sizes = {"count": (Range(1, most), tensor.count)} if varies else {}
-        sizes |= {f"size{at}": (Range(*self._bounds[at]), polynomial([(1, (at,))], self._bounds)) for at in used}
+        sizes = {"count": (Range(1, most), tensor.count)} if is_sized else {}
+        sizes |= {f"size{at}": (Range(*self._scope.box[at]), self._scope.sizes[at]) for at in used}
         parameters = [f"{c_type}* __restrict__ {name}" for name, c_type in code.parameters.values()]
         parameters += [f"{element.stored}* __restrict__ y", *(f"long long given_{name}" for name in sizes)]
         index = "long long" if code.reach >= NARROW_INDEX_LIMIT else "int"
@@ -105,7 +107,9 @@ class Generator:
             items=items,
             header=expand("cores/generated.cuh"),
             parameters=", ".join(parameters),
-            sizes=", ".join([*([] if varies else [f"count = {most}"]), *(f"{name} = given_{name}" for name in sizes)]),
+            sizes=", ".join(
+                [*([] if is_sized else [f"count = {most}"]), *(f"{name} = given_{name}" for name in sizes)]
+            ),
             stored=element.stored,
             body="\n        ".join(body),
             result=f"{element.codec}::bits({value})" if element.codec else value,
@@ -116,26 +120,31 @@ class Generator:
         ]
         buffers.append(Buffer("y", "uint8", (storage.nbytes,), "output"))
         ranges = tuple((name, span.low, span.high) for name, (span, _) in sizes.items())
-        name = PREFIX + digest_of((source, buffers, ranges), 16)
-        blocks = ceil_div(Range(1, most).named("count") if varies else most, THREADS // team * items)
-        launch = Launch(name, (blocks,), (THREADS,), tuple(b.name for b in buffers), 8 * team // 32 * (team > 32))
+        entry = PREFIX + digest_of(source, 16)  # so other bounds need no new compile
+        blocks = ceil_div(Range(1, most).named("count") if is_sized else most, THREADS // team * items)
+        launch = Launch(entry, (blocks,), (THREADS,), tuple(b.name for b in buffers), 8 * team // 32 * (team > 32))
         launch = replace(launch, scalars=tuple((name, high) for name, _, high in ranges))
-        kernel = Kernel(source.replace("ENTRY", name), tuple(buffers), (launch,), FLAGS, ranges=ranges)
+        kernel = Kernel(source.replace("ENTRY", entry), tuple(buffers), (launch,), FLAGS, ranges=ranges)
         values = {name: size for name, (_, size) in sizes.items()}
         signature = self._signature(tensor, code, values, THREADS // team * items)
-        self._emit(kernel, signature, [*code.parameters, storage], list(values.values()))
+        self._emit(
+            PREFIX + digest_of((source, buffers, ranges), 16),
+            kernel,
+            signature,
+            [*code.parameters, storage],
+            list(values.values()),
+        )
 
     def _signature(self, tensor: Tensor, code: Code, sizes: Mapping[str, Dim], per_block: int) -> Signature:
-        def highest(size: Dim) -> int:
-            return value_of(terms_of(size), [high for _, high in self._bounds])
-
         dtypes = {part.storage: part.dtype for part in parts(tensor)}
         inputs = {name: storage for storage, (name, _) in code.parameters.items() if storage.pool != "zeroed"}
         return Signature(
             dtypes={name: dtypes[storage] for name, storage in inputs.items()} | {"y": tensor.dtype},
-            tables={name: s.content for name, s in inputs.items() if s.pool == "weight" and dtypes[s][:3] == "int"},
-            sizes={name: highest(size) for name, size in sizes.items()},
-            results=highest(tensor.count),
+            tables={
+                n: s.content for n, s in inputs.items() if isinstance(s.content, np.ndarray) and dtypes[s][:3] == "int"
+            },
+            sizes={name: hinted(size) for name, size in sizes.items()},
+            results=hinted(tensor.count),
             per_block=per_block,
             epsilon=max(DTYPES.get(part.dtype, FLOAT32).epsilon for part in parts(tensor)),
         )

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gputune.graph.sizes import Dim
-from gputune.plan.generated.code import Code, Dims, Position, Storage, Tensor, stored
+from gputune.core.symbols import Dim, same, varies
+from gputune.graph.operators import Dims, axis_of, cuts, replaced
+from gputune.plan.generated.code import Code, Position, Storage, Tensor, stored
 from gputune.plan.generated.operator import (
     Call,
-    axis_of,
+    cast,
     expanded,
     mapped,
     moved,
@@ -19,6 +20,7 @@ from gputune.plan.generated.operator import (
     scalar,
     transposed,
 )
+from gputune.plan.generated.types import wide
 from gputune.plan.plan import FAULT_BYTES
 
 PADDED_PLACES = {
@@ -27,13 +29,9 @@ PADDED_PLACES = {
     "reflect": "{size} == 1 ? 0 : smaller(wrapped({at}, 2 * {size} - 2), wrapped(-{at}, 2 * {size} - 2))",
 }
 
-operator("Reshape", "Flatten", "Squeeze", "Unsqueeze", _=1)(lambda call, x: reshaped(x, call.shape))
-operator("Expand", _=1)(lambda call, x: expanded(x, call.shape))
+operator("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")(lambda call, x: reshaped(x, call.shape))
+operator("Expand")(lambda call, x: expanded(x, call.shape))
 operator("Transpose")(lambda call, x: transposed(x, call.get("perm") or range(len(x.shape))[::-1]))
-
-
-def _with(values: Sequence[Any], axis: int, value: Any) -> tuple[Any, ...]:
-    return (*values[:axis], value, *values[axis + 1 :])
 
 
 def counting(shape: Dims, axis: int) -> Tensor:
@@ -51,27 +49,22 @@ def sliced(x: Tensor, shape: Dims, starts: dict[int, tuple[Dim, int]]) -> Tensor
         first, step = starts.get(axis, (0, 1))
         if size != 0 and not (0 <= first < whole and 0 <= first + (size - 1) * step < whole):
             raise ValueError(f"a part of shape {list(shape)} does not lie inside {list(x.shape)}")
-    cuts = {axis: (first, step if shape[axis] != 1 else 1) for axis, (first, step) in starts.items()}
-    if shape == x.shape and all(cut == (0, 1) for cut in cuts.values()):
+    taken = {axis: (first, step if shape[axis] != 1 else 1) for axis, (first, step) in starts.items()}
+    if shape == x.shape and all(cut == (0, 1) for cut in taken.values()):
         return x
 
     def source(code: Code, at: Sequence[str]) -> list[str]:
-        return [code.index(f"{cuts[a][0]} + {own} * {cuts[a][1]}") if a in cuts else own for a, own in enumerate(at)]
+        return [code.index(f"{taken[a][0]} + {own} * {taken[a][1]}") if a in taken else own for a, own in enumerate(at)]
 
     return moved(x, shape, source)
 
 
-@operator("Slice", starts=1, _=2, axes=3, steps=4)
+@operator("Slice")
 def _slice(call: Call, x: Tensor) -> Tensor:
-    firsts, starts = call.get("starts"), {}
-    steps = call.get("steps", [1] * len(firsts))
-    for axis, first, step in zip(call.get("axes", range(len(firsts))), firsts, steps, strict=True):
-        size = x.shape[axis := axis_of(axis, len(x.shape))]
-        starts[axis] = min(max(first + size if first < 0 else first, 0), size - (step < 0)), step
-    return sliced(x, call.shape, starts)
+    return sliced(x, call.shape, {axis: cut[:2] for axis, cut in cuts(call.attributes, x.shape).items()})
 
 
-@operator("Split", _=1)
+@operator("Split")
 def _split(call: Call, x: Tensor) -> list[Tensor]:
     axis = axis_of(call.get("axis", 0), len(x.shape))
     firsts = itertools.accumulate((shape[axis] for shape in call.shapes), initial=0)
@@ -82,7 +75,7 @@ def joined(xs: Sequence[Tensor], axis: int) -> Tensor:
     if len(xs) == 1:
         return xs[0]
     a, b = joined(xs[: len(xs) // 2], axis), joined(xs[len(xs) // 2 :], axis)
-    if _with(a.shape, axis, 0) != _with(b.shape, axis, 0):
+    if not same(replaced(a.shape, axis, 0), replaced(b.shape, axis, 0)):
         raise ValueError(f"the shapes {list(a.shape)} and {list(b.shape)} do not join")
     if 0 in (a.shape[axis], b.shape[axis]):
         return a if b.shape[axis] == 0 else b
@@ -93,16 +86,16 @@ def joined(xs: Sequence[Tensor], axis: int) -> Tensor:
             a.c_type,
             f"{at[axis]} < {edge}",
             lambda: code.value(a, at),
-            lambda: code.value(b, _with(at, axis, code.index(f"{at[axis]} - {edge}"))),
+            lambda: code.value(b, replaced(at, axis, code.index(f"{at[axis]} - {edge}"))),
         )
 
-    return Tensor(_with(a.shape, axis, a.shape[axis] + b.shape[axis]), a.dtype, element, (a, b), partial=True)
+    return Tensor(replaced(a.shape, axis, a.shape[axis] + b.shape[axis]), a.dtype, element, (a, b), partial=True)
 
 
 operator("Concat")(lambda call, *xs: joined(xs, axis_of(call.get("axis"), len(xs[0].shape))))
 
 
-@operator("Tile", _=1)
+@operator("Tile")
 def _tile(call: Call, x: Tensor) -> Tensor:
     def source(code: Code, at: Sequence[str]) -> list[str]:
         axes = zip(at, x.shape, call.shape, strict=True)
@@ -125,7 +118,7 @@ def padded(x: Tensor, shape: Dims, before: Sequence[Dim], fill: Tensor) -> Tenso
     return Tensor(shape, x.dtype, element, (x, fill), partial=True) if changed else x
 
 
-@operator("Pad", pads=1, axes=3)
+@operator("Pad")
 def _pad(call: Call, x: Tensor, fill: Tensor | None = None) -> Tensor:
     rank, mode, pads = len(x.shape), call.get("mode", "constant"), call.get("pads")
     axes = [axis_of(axis, rank) for axis in call.get("axes", range(rank))]
@@ -157,20 +150,23 @@ class _Lookup:
             raise ValueError("it indexes an empty axis")
         rows = " by ".join(str(size) if isinstance(size, int) else "a varying number of" for size in sizes)
         self.indices = indices
+        self._wraps = call.get("wraps", True)  # a negative index counts from the end
         self.fault = Storage("zeroed", FAULT_BYTES, f"node {call.name!r} indexes {rows} rows, and got an index outside")
         self.sources = indices, stored(self.fault, (), "int32")
 
     def read(self, code: Code, at: Sequence[str], size: Dim) -> str:
-        return code.index(f"checked({code.value(self.indices, at)}, {size}, {code.parameter(self.fault, 'int')})")
+        index = code.value(self.indices, at)
+        index = index if self._wraps else f"{index} < 0 ? {size} : {index}"
+        return code.index(f"checked({index}, {size}, {code.parameter(self.fault, 'int')})")
 
 
 @operator("Gather")
 def _gather(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     axis = axis_of(call.get("axis", 0), len(x.shape))
     end, lookup = axis + len(indices.shape), _Lookup(call, indices, x.shape[axis : axis + 1])
-    if indices.number is not None and -x.shape[axis] <= indices.number < x.shape[axis]:
+    if indices.number is not None and -x.shape[axis] * call.get("wraps", True) <= indices.number < x.shape[axis]:
         first = indices.number + (x.shape[axis] if indices.number < 0 else 0)
-        return reshaped(sliced(x, _with(x.shape, axis, 1), {axis: (first, 1)}), call.shape)
+        return reshaped(sliced(x, replaced(x.shape, axis, 1), {axis: (first, 1)}), call.shape)
 
     def source(code: Code, at: Sequence[str]) -> list[str]:
         return [*at[:axis], lookup.read(code, at[axis:end], x.shape[axis]), *at[end:]]
@@ -181,18 +177,18 @@ def _gather(call: Call, x: Tensor, indices: Tensor) -> Tensor:
 @operator("GatherElements")
 def _gather_elements(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     axis = axis_of(call.get("axis", 0), len(x.shape))
-    if any(own > size for own, size in zip(_with(indices.shape, axis, 0), x.shape, strict=True)):
+    if any(own > size for own, size in zip(replaced(indices.shape, axis, 0), x.shape, strict=True)):
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
     lookup = _Lookup(call, indices, x.shape[axis : axis + 1])
     return moved(
-        x, indices.shape, lambda code, at: _with(at, axis, lookup.read(code, at, x.shape[axis])), *lookup.sources
+        x, indices.shape, lambda code, at: replaced(at, axis, lookup.read(code, at, x.shape[axis])), *lookup.sources
     )
 
 
 @operator("GatherND")
 def _gather_nd(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     batch, (*outer, depth) = call.get("batch_dims", 0), indices.shape
-    if not 0 <= batch <= min(len(outer), len(x.shape) - depth) or x.shape[:batch] != indices.shape[:batch]:
+    if not 0 <= batch <= min(len(outer), len(x.shape) - depth) or not same(x.shape[:batch], indices.shape[:batch]):
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
     sizes = x.shape[batch : batch + depth]
     lookup = _Lookup(call, indices, sizes)
@@ -221,11 +217,19 @@ def _depth_to_space(call: Call, x: Tensor) -> Tensor:
     return reshaped(transposed(reshaped(x, (images, *parts, height, width)), order), call.shape)
 
 
-# These run only where they follow sizes that vary. Otherwise they are constants.
-@operator("Shape", "Size")
+def number(value: Any, dtype: str) -> Tensor:
+    return cast(size_of(value), dtype) if varies(value) else scalar(value, dtype)
+
+
+@operator("Sizes")
 def _sizes(call: Call) -> Tensor:
-    return reshaped(joined([reshaped(size_of(size), (1,)) for size in call.get("sizes")], 0), call.shape)
+    return reshaped(joined([reshaped(size_of(size), (1,)) for size in call.get("sizes").flat], 0), call.shape)
 
 
-operator("ConstantOfShape", _=0)(lambda call: expanded(scalar(call.get("fill"), call.dtype), call.shape))
-operator("Range", _=1)(lambda call, first, step: mapped("{0} + {1} * {2}", first, step, counting(call.shape, 0)))
+@operator("Range")
+def _range(call: Call) -> Tensor:
+    start, delta = (number(call.get(name), wide(call.dtype)) for name in ("start", "delta"))
+    return mapped("{0} + {1} * {2}", start, delta, counting(call.shape, 0))
+
+
+operator("ConstantOfShape")(lambda call: expanded(number(call.get("fill"), call.dtype), call.shape))

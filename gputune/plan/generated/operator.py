@@ -3,22 +3,23 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from gputune.graph.sizes import Dim
-from gputune.plan.generated.code import Code, Dims, Position, Tensor, stored, weight
+from gputune.core.symbols import Dim, same
+from gputune.graph.operators import Dims, broadcast
+from gputune.plan.generated.code import Code, Position, Tensor, stored, weight
 from gputune.plan.generated.types import converted, element_of, literal, wide
 
 
 @dataclass(frozen=True)
 class Call:
-    """A node. Its settings are among its attributes, whichever way the model gave them."""
+    """A node, with the shapes of its results."""
 
     name: str
     attributes: Mapping[str, Any]
-    shapes: Sequence[Dims]  # of its results
+    shapes: Sequence[Dims]
     dtype: str
 
     @property
@@ -29,26 +30,16 @@ class Call:
         return self.attributes.get(attribute, default)
 
 
-class Operator(NamedTuple):
-    build: Callable[..., Any]  # of a Call and the inputs that are no settings; it raises ValueError to refuse
-    settings: Mapping[int, str]  # the inputs that must be known ahead, and the attributes that they become
+# Each is a function of a Call and its inputs, which raises ValueError to refuse them.
+OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
-OPERATORS: dict[str, Operator] = {}
-
-
-def operator(*ops: str, **settings: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def operator(*ops: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(build: Callable[..., Any]) -> Callable[..., Any]:
-        OPERATORS.update(dict.fromkeys(ops, Operator(build, {at: name for name, at in settings.items()})))
+        OPERATORS.update(dict.fromkeys(ops, build))
         return build
 
     return register
-
-
-def axis_of(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ValueError(f"there is no axis {axis} among {rank}")
-    return axis % rank
 
 
 def require_kind(x: Tensor, *kinds: str) -> None:
@@ -75,7 +66,7 @@ def moved(x: Tensor, shape: Dims, source: Callable[[Code, tuple[str, ...]], Sequ
 
 def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     shape = tuple(shape)
-    if math.prod(shape) != x.count:
+    if not same(math.prod(shape), x.count):
         raise ValueError(f"{list(x.shape)} cannot take the shape {list(shape)}")
     if shape == x.shape:
         return x
@@ -99,14 +90,6 @@ def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     return result
 
 
-def broadcast(*shapes: Dims) -> Dims:
-    rank = max(map(len, shapes))
-    columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]
-    if any(len(sizes) > 1 for sizes in columns):
-        raise ValueError(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
-    return tuple(next(iter(sizes), 1) for sizes in columns)
-
-
 def _spread(code: Code, x: Tensor, at: Position) -> str:
     """The element of x that broadcasts to a position."""
     if x.shape == at.shape:
@@ -116,7 +99,7 @@ def _spread(code: Code, x: Tensor, at: Position) -> str:
 
 
 def expanded(x: Tensor, shape: Dims) -> Tensor:
-    if broadcast(x.shape, shape) != shape:
+    if not same(broadcast(x.shape, shape), shape):
         raise ValueError(f"{list(x.shape)} does not broadcast to {list(shape)}")
     if x.count == math.prod(shape):
         return reshaped(x, shape)

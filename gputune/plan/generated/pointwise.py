@@ -25,6 +25,7 @@ FLOATS: dict[str, tuple[str, dict[str, float]]] = {
     "Mish": ("{0} * tanh{f}" + _SOFTPLUS, {}),
     "Reciprocal": ("1 / {0}", {}),
     "Round": ("rint{f}({0})", {}),
+    "Rsqrt": ("1 / sqrt{f}({0})", {}),
     "Selu": ("{2} * ({0} > 0 ? {0} : {1} * expm1{f}({0}))", {"alpha": 1.6732631921768188, "gamma": 1.0507010221481323}),
     "Sigmoid": ("1 / (1 + exp{f}(-{0}))", {}),
     "Softplus": (_SOFTPLUS, {}),
@@ -42,8 +43,6 @@ TESTS = {
     **{"And": "{0} && {1}", "Or": "{0} || {1}", "Xor": "{0} != {1}", "Not": "!{0}"},
 }
 FOLDED = {"Max": "larger({0}, {1})", "Min": "smaller({0}, {1})", "Sum": "{0} + {1}"}
-# Each element of their result follows from the same place in their operands, in whatever order the axes lie.
-POINTWISE = (*FLOATS, *NUMBERS, *TESTS, *FOLDED, "Activation", "Cast", "Clip", "Div", "Gelu", "Mod", "Pow", "Where")
 # The table of activations is for floats.
 IN_FLOAT64 = {
     "gelu": "{0} / 2 * (1 + erf({0} * 0.7071067811865476))",
@@ -99,7 +98,7 @@ def _gelu(call: Call, x: Tensor) -> Any:
 
 
 @operator("Cast", "CastLike")
-def _cast(call: Call, x: Tensor, like: Any = None) -> Tensor:
+def _cast(call: Call, x: Tensor) -> Tensor:
     if call.dtype == "float8_e8m0fnu" != x.dtype:
         raise ValueError(f"it does not round to {call.dtype}")
     return cast(x, call.dtype, bool(call.get("saturate", 1)))

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from gputune.graph.sizes import most_elements
+from gputune.core.symbols import most_elements
+from gputune.graph.operators import axis_of
 from gputune.plan.generated.code import Code, Position, Tensor
 from gputune.plan.generated.kernel import CHEAP, THREADS
 from gputune.plan.generated.moves import counting, size_of
-from gputune.plan.generated.operator import Call, axis_of, cast, mapped, operator, require_kind, reshaped
+from gputune.plan.generated.operator import Call, cast, mapped, operator, require_kind, reshaped
 from gputune.plan.generated.types import element_of, literal, wide
 
 MANY_RESULTS = 2**14  # enough to fill a GPU with a thread for each
@@ -92,7 +93,7 @@ def _reduce(op: str, call: Call, x: Tensor) -> Tensor:
 
 
 for _op in REDUCTIONS:
-    operator(_op, axes=1)(functools.partial(_reduce, _op))
+    operator(_op)(functools.partial(_reduce, _op))
 operator("GlobalAveragePool")(lambda call, x: _mean(x, range(2, len(x.shape))))
 operator("GlobalMaxPool")(lambda call, x: reduced(x, range(2, len(x.shape)), "larger"))
 
@@ -139,7 +140,7 @@ def _per_channel(x: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
 
 
 operator("LayerNormalization")(lambda call, x, *affine: _normalised(call, x, call.get("axis", -1), True, *affine))
-operator("RMSNormalization")(lambda call, x, gain: _normalised(call, x, call.get("axis", -1), False, gain))
+operator("RMSNormalization")(lambda call, x, gain=None: _normalised(call, x, call.get("axis", -1), False, gain))
 operator("InstanceNormalization")(lambda call, x, *affine: _normalised(call, x, 2, True, *_per_channel(x, affine)))
 
 
@@ -150,7 +151,7 @@ def _batch_norm(call: Call, x: Tensor, *parameters: Tensor) -> Tensor:
     return mapped(formula, x, *_per_channel(x, parameters), call.get("epsilon", 1e-5))
 
 
-@operator("CumSum", axis=1)
+@operator("CumSum")
 def _running_sum(call: Call, x: Tensor) -> Tensor:
     require_kind(x, "float", "int")
     axis = axis_of(np.ravel(call.get("axis")).item(), len(x.shape))

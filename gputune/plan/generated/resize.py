@@ -8,7 +8,7 @@ from gputune.plan.generated.operator import Call, mapped, operator, require_kind
 from gputune.plan.generated.types import wide
 
 
-@operator("Resize", **resizing.SETTINGS)
+@operator("Resize")
 def _resize(call: Call, x: Tensor) -> Tensor:
     hidden = []
     for axis, entries, weights, outside in resizing.passes(call.attributes, x.shape, call.shape):

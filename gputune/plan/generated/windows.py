@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from gputune.core.shapes import WINDOW_LIMIT
+from gputune.graph.operators import Dims
 from gputune.graph.windows import window_padding
-from gputune.plan.generated.code import Code, Dims, Position, Tensor
+from gputune.plan.generated.code import Code, Position, Tensor
 from gputune.plan.generated.kernel import CHEAP
 from gputune.plan.generated.operator import Call, mapped, operator, require_kind, reshaped
 from gputune.plan.generated.reductions import neutral

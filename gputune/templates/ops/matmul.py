@@ -29,7 +29,6 @@ class Matmul(Weighted):
     """input @ weight, as numpy.matmul has it."""
 
     op = "matmul"
-    optional = True
     vendor_library = "cublas"
     where_ranges = "only for its first batch axis, and for the rows of its first operand"
     bias = False

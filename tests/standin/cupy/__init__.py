@@ -8,10 +8,13 @@ import ctypes
 import functools
 import json
 import os
+import re
+import subprocess
 import time
 import zlib
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -192,9 +195,17 @@ class RawKernel:
         self._code, self._name, self._pace = code, _demangled(name), 1 + zlib.crc32(code.encode()) % 100 / 100
         self._constants = {}
 
+    @property
+    def kernel(self):
+        return SimpleNamespace(ptr=_handle(self))
+
     def _in(self, path):
         self._constants = _constants.setdefault(path, {})
         return self
+
+    @functools.cached_property
+    def _preprocessed(self):
+        return subprocess.check_output(["g++", "-E", "-P", "-w", "-x", "c++", "-"], input=self._code, text=True)
 
     @functools.cached_property
     def _module(self):
@@ -233,6 +244,24 @@ class RawKernel:
         return stream._run(run, seconds)
 
 
+_objects = {}  # the driver's, by handle
+
+
+def _handle(thing):
+    _objects[id(thing)] = thing
+    return id(thing)
+
+
+def _node(pointer):
+    """The driver copies a node's parameters. It knows their number and types from the function."""
+    params = pointer.contents
+    function = _objects[params.func]
+    declared = re.search(rf"{function._name}\(([^)]*)\)", function._preprocessed)[1].split(",")
+    values = [ctypes.c_int64.from_address(params.kernel_params[at]).value for at in range(len(declared))]
+    args = tuple(value if "*" in text else np.int64(value) for value, text in zip(values, declared, strict=True))
+    return function, tuple(params.grid), tuple(params.block), args, params.shared_bytes
+
+
 class _Libcuda:
     """The driver's own library, as far as gputune calls it."""
 
@@ -243,6 +272,47 @@ class _Libcuda:
     def cuDeviceGetUuid_v2(self, uuid, device):
         ctypes.memmove(uuid, cuda._uuid(device.value), 16)
         return 0
+
+    def cuGraphCreate(self, graph, flags):
+        graph[0] = _handle([])
+        return 0
+
+    def cuGraphAddKernelNode(self, node, graph, before, count, params):
+        nodes = _objects[graph.value]
+        assert [before[at] for at in range(count.value)] == [len(nodes)][: len(nodes)], "each waits for the one before"
+        nodes.append(_node(params))
+        node[0] = len(nodes)
+        return 0
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        executable[0] = _handle(list(_objects[graph.value]))
+        return 0
+
+    def cuGraphExecKernelNodeSetParams(self, executable, node, params):
+        counts["graph updates"] += 1
+        if not settings().get("skip_launches"):
+            _objects[executable.value][node.value - 1] = _node(params)
+        return 0
+
+    def cuGraphLaunch(self, executable, stream):
+        before, chosen = cuda.get_current_stream(), cuda.ExternalStream(stream.value or 0)
+        assert not chosen.is_capturing(), "a graph's launch cannot be captured"
+        counts["graph launches"] += 1
+        chosen.use()
+        try:
+            for function, grid, block, args, shared in (
+                () if settings().get("skip_launches") else _objects[executable.value]
+            ):
+                function(grid, block, args, shared_mem=shared)
+        finally:
+            before.use()
+        return 0
+
+    def cuGraphDestroy(self, graph):
+        del _objects[graph.value]
+        return 0
+
+    cuGraphExecDestroy = cuGraphDestroy
 
     def cuDevicePrimaryCtxGetState(self, device, flags, active):
         active[0] = device.value in cuda._contexts

@@ -5,7 +5,31 @@ from types import SimpleNamespace
 
 import numpy as np
 
-foreign = {}  # another library's tensors, by address: their bytes, and a function that says whether they still exist
+_allocations = {}  # by address: their bytes, and a function that says whether they still exist
+
+
+def register(address, nbytes, alive):
+    """For each allocation whose address has been handed out."""
+    if address not in _allocations or not _allocations[address][1]():
+        for gone in [start for start, (_, exists) in list(_allocations.items()) if not exists()]:
+            _allocations.pop(gone, None)
+        _allocations[address] = nbytes, alive
+
+
+def _allocation(address):
+    """The bytes from the address to its end, and that function."""
+    if address in _allocations and _allocations[address][1]():
+        return _allocations[address]
+    found = (
+        (start + n - address, alive) for start, (n, alive) in list(_allocations.items()) if 0 <= address - start < n
+    )
+    return next(((nbytes, alive) for nbytes, alive in found if alive()), (0, lambda: False))
+
+
+def owner_of(array):
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
 class Freed(Exception):
@@ -13,17 +37,14 @@ class Freed(Exception):
 
 
 class Borrowed:
-    """An array, or the address of a foreign tensor."""
+    """An array, or an address."""
 
     def __init__(self, value):
         if isinstance(value, int):
-            nbytes, self._alive = foreign[value]
+            nbytes, self._alive = _allocation(value)
             interface = {"data": (value, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
         else:
-            owner = value
-            while isinstance(owner.base, np.ndarray):
-                owner = owner.base
-            alive, interface = weakref.ref(owner), value.__array_interface__
+            alive, interface = weakref.ref(owner_of(value)), value.__array_interface__
             self._alive = lambda: alive() is not None
         self._view = np.asarray(SimpleNamespace(__array_interface__=interface))
         if not isinstance(value, int):

@@ -11,7 +11,7 @@ import numpy as np
 import cupy
 from gputune.core.trial import TrialError
 
-from ._memory import Freed
+from ._memory import Freed, owner_of, register
 
 _state = threading.local()
 _spoilt = {}  # by device: the error that every later call gives
@@ -265,7 +265,8 @@ def get_elapsed_time(start_event, end_event):
 class MemoryPointer:
     @classmethod
     def _of(cls, array):
-        pointer = cls()
+        pointer, alive = cls(), weakref.ref(owner := owner_of(array))
+        register(owner.ctypes.data, owner.nbytes, lambda: alive() is not None)
         pointer._array, pointer.ptr, pointer.device_id = array.view(np.ndarray), array.ctypes.data, runtime.getDevice()
         return pointer
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gputune.core.shapes import Shape
-from gputune.frontend.onnx.convolutions import cropping
 from gputune.graph import resizing
+from gputune.graph.convolutions import cropping
 from gputune.graph.windows import window_padding
 
 

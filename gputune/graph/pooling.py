@@ -1,30 +1,31 @@
-"""Pooling as ONNX and PyTorch describe it, turned into a workload where one can compute it."""
+"""Gives a pooling node a workload, where a tuned kernel can compute it."""
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
 
 from gputune.core.errors import InputError
 from gputune.core.shapes import image_shape, repeated
+from gputune.core.symbols import varies
 from gputune.graph.ir import Graph, Node
+from gputune.graph.windows import window_padding
 from gputune.templates.ops.pool2d import Pool2d
 
+KINDS = dict.fromkeys(("MaxPool", "GlobalMaxPool", "ReduceMax"), "max")
+KINDS |= dict.fromkeys(("AveragePool", "GlobalAveragePool", "ReduceMean"), "average")
 
-def describe_pooling(
-    node: Node,
-    graph: Graph,
-    kind: str,
-    window: Sequence[int] | None = None,
-    stride: Sequence[int] | int | None = None,
-    padding: Sequence[int] | int = 0,
-    dilation: Sequence[int] | int = 1,
-    count_include_pad: bool = True,
-) -> None:
-    """Sets the node's workload, or leaves the node as it is. Its attributes may name a layout."""
-    (x, dtype), y = graph.values[node.inputs[0]], graph.values[node.outputs[0]]
-    if x is None or y.shape is None or len(x) != 4 or len(y.shape) != 4 or dtype is None or dtype != y.dtype:
+
+def describe_pooling(graph: Graph, node: Node) -> None:
+    """Any other node stays as it is. Its attributes may name a layout."""
+    if node.op not in KINDS:
         return
-    layout = node.attributes.get("layout", "NCHW")
+    (x, dtype), y, get = graph.values[node.inputs[0]], graph.values[node.outputs[0]], node.attributes.get
+    if x is None or y.shape is None or len(x) != 4 or len(y.shape) != 4 or dtype is None or varies(*x[1:]):
+        return
+    if node.op.startswith("Reduce") and sorted(axis % 4 for axis in get("axes", ())) != [2, 3]:
+        return
+    kind, layout, window = KINDS[node.op], get("layout", "NCHW"), get("kernel_shape")
+    stride, padding = (get("strides", 1), window_padding(node.attributes, x[2:], window)) if window else (None, 0)
+    dilation, count_include_pad = get("dilations", 1), bool(get("count_include_pad", not window))
     with contextlib.suppress(InputError):
         shape = image_shape(layout, x[0], x[1], x[2:])
         pool = Pool2d(shape, window, stride, padding, kind, dilation=dilation, layout=layout, dtype=dtype)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gputune.core.activation import ACTIVATIONS, erf
-from gputune.frontend.onnx import constant_windows as onnx_constant_windows
+from gputune.graph import constant_windows
 from gputune.graph.ir import Node, Value
 
 NARROW = ("float16", "bfloat16")
@@ -177,7 +177,7 @@ MOVES: Functions = {
 }
 FUNCTIONS: Functions = {
     **MOVES,
-    **onnx_constant_windows.FUNCTIONS,
+    **constant_windows.FUNCTIONS,
     **{op: functools.partial(_reduce, op) for op in REDUCTIONS},
     **dict.fromkeys(("Cast", "CastLike"), lambda _, shape, x, *like: x),  # each result gets its dtype
     "Add": lambda _, shape, a, b: a + b,

@@ -1,0 +1,304 @@
+"""Sizes as SymPy expressions, and the guards under which code that looked at them holds."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gputune.core.errors import InputError
+from gputune.core.ranges import Formula, evaluate, in_c, names_in, size_name
+
+Bounds = tuple[tuple[int, int], ...]  # each size's lowest and highest
+Dim = Any  # an int, or a Sym
+T = TypeVar("T")
+
+MOST_PARTS = 16  # into which the guards may cut a range
+MOST_POINTS = 2**20  # at which a formula is evaluated to find its ends
+
+
+class Split(BaseException):
+    """Starts the work again within narrower bounds. It is no error, so no handler of errors may catch it."""
+
+    def __init__(self, axis: int, lowest: int, cause: str, is_fixed: bool = False) -> None:
+        self.axis, self.lowest, self.cause, self.is_fixed = axis, lowest, cause, is_fixed
+
+
+class Undecided(Exception):
+    """A test has different answers within the bounds."""
+
+
+class TooManyParts(InputError):
+    pass
+
+
+class Sym:
+    """A whole number that follows the sizes of a Scope. It stands in for an int.
+
+    A test gives the answer at the scope's hint, and adds a guard unless that answer holds throughout the bounds.
+    `==` only says whether two are the same expression, except against 0 and 1; `same` tests their values.
+    `int()` fixes the sizes that it follows.
+    """
+
+    __slots__ = ("expr", "scope")
+
+    def __init__(self, expr: Any, scope: "Scope") -> None:
+        self.expr, self.scope = expr, scope
+
+    def _apply(self, op: str, a: Dim, b: Dim) -> Dim:
+        if not all(isinstance(each, Sym | int | np.integer) for each in (a, b)):
+            return getattr(operator, op)(*(int(each) if isinstance(each, Sym) else each for each in (a, b)))
+        if op == "floordiv" and b < 0:
+            a, b = -a, -b
+        expr = _combined(op, *(each.expr if isinstance(each, Sym) else int(each) for each in (a, b)))
+        return int(expr) if expr.is_Integer else Sym(expr, self.scope)
+
+    def __add__(self, other: Dim) -> Dim:
+        return self._apply("add", self, other)
+
+    def __mul__(self, other: Dim) -> Dim:
+        return self._apply("mul", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __abs__(self) -> Dim:
+        return -self if self < 0 else self
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return self._apply("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return self._apply("floordiv", other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __pow__(self, other: Any) -> Any:
+        return math.prod([self] * other) if isinstance(other, int) and other >= 0 else int(self) ** other
+
+    def __ge__(self, other: Dim) -> bool:
+        return self.scope.is_at_least_zero(self - other)
+
+    def __le__(self, other: Dim) -> bool:
+        return self.scope.is_at_least_zero(other - self)
+
+    def __gt__(self, other: Dim) -> bool:
+        return not self <= other
+
+    def __lt__(self, other: Dim) -> bool:
+        return not self >= other
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Sym):
+            return bool(self.expr == other.expr)
+        return isinstance(other, int) and other in (0, 1) and same(self, other)
+
+    def __hash__(self) -> int:
+        return hash(self.expr)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        name = min(names_in(formula(self)))
+        cause = f"{self.scope.place}it needs one value of {self.scope.labels[name]}"
+        raise Split(list(self.scope.bounds).index(name), self.scope.hint[name], cause, is_fixed=True)
+
+    def __str__(self) -> str:
+        """In C, over the variables size0, size1 and so on."""
+        return f"({in_c(formula(self), {name: name for name in self.scope.bounds})})"
+
+    def __repr__(self) -> str:
+        import sympy
+
+        return str(self.expr.xreplace({s: sympy.Symbol(self.scope.labels[s.name]) for s in self.expr.free_symbols}))
+
+
+class Scope:
+    """The sizes that vary. With a `hint`, guards are kept; with none, a guard raises Split."""
+
+    def __init__(self, labels: Sequence[str] = (), bounds: Bounds = (), hint: Sequence[int] | None = None) -> None:
+        names = list(map(size_name, range(len(bounds))))
+        self.box = bounds
+        self.labels = dict(zip(names, labels, strict=True))
+        self.bounds = dict(zip(names, bounds, strict=True))
+        self.hint = dict(zip(names, (high for _, high in bounds) if hint is None else hint, strict=True))
+        self.guards: dict[Formula, None] = {}  # each is at least zero
+        self.place = ""  # for messages: what is being worked on
+        self._keeps_guards, self._is_proving = hint is not None, False
+        self.sizes = [self._symbol(name) for name in names]
+
+    def holds(self, sizes: Sequence[int]) -> bool:
+        named = dict(zip(self.bounds, sizes, strict=False))
+        inside = all(low <= size <= high for size, (low, high) in zip(sizes, self.box, strict=True))
+        return inside and all(evaluate(guard, named) >= 0 for guard in self.guards)
+
+    def is_at_least_zero(self, size: Dim) -> bool:
+        low, high = ends(size)
+        if low >= 0 or high < 0:
+            return low >= 0
+        if self._is_proving:
+            raise Undecided
+        answer = hinted(size) >= 0
+        guard = size if answer else -1 - size
+        if not self._keeps_guards:
+            raise Split(*self._edge(guard), f"{self.place}it depends on whether {guard!r} >= 0")
+        self.guards[formula(guard)] = None
+        return answer
+
+    @contextmanager
+    def proving(self, **highest: int) -> Iterator[list[Dim]]:
+        """Gives further unknowns, from zero up. Meanwhile a test raises Undecided where it would add a guard."""
+        before, self._is_proving = self.bounds, True
+        self.bounds = before | {name: (0, high) for name, high in highest.items()}
+        try:
+            yield list(map(self._symbol, highest))
+        finally:
+            self.bounds, self._is_proving = before, False
+
+    def _symbol(self, name: str) -> Dim:
+        low, high = self.bounds[name]
+        if low == high:
+            return low
+        import sympy
+
+        return Sym(sympy.Symbol(name, integer=True), self)
+
+    def _edge(self, guard: Sym) -> tuple[int, int]:
+        """An axis, and the lowest size on it down to which the guard holds from the highest corner."""
+        axes = [(at, name) for at, name in enumerate(self.bounds) if name in names_in(formula(guard))]
+        for at, name in axes:
+            low, high = self.bounds[name]
+            sizes = np.arange(high, max(low - 1, high - MOST_POINTS), -1)
+            failing = sizes[evaluate(formula(guard), self.hint | {name: sizes}) < 0]  # type: ignore[dict-item]
+            if failing.size:
+                return at, int(failing[0]) + 1
+        at, name = max(axes, key=lambda axis: np.ptp(self.bounds[axis[1]]))
+        return at, sum(self.bounds[name]) // 2 + 1
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether two sizes, or two shapes, have the same values."""
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(same, a, b))
+    difference = a - b
+    return bool(difference >= 0 and difference <= 0 if hinted(difference) <= 0 else difference <= 0)
+
+
+def divides(a: Dim, b: Dim) -> bool:
+    """At all sizes."""
+    rest = b % a
+    return not isinstance(rest, Sym) and rest == 0
+
+
+def formula(size: Dim) -> Formula:
+    return _formula(size.expr) if isinstance(size, Sym) else int(size)
+
+
+def hinted(size: Dim) -> int:
+    return evaluate(formula(size), dict.fromkeys(size.scope.bounds, 0) | size.scope.hint) if varies(size) else size
+
+
+def varies(*sizes: Dim) -> bool:
+    return any(isinstance(size, Sym) for size in sizes)
+
+
+def ends(size: Dim) -> tuple[int, int]:
+    """Bounds on its values. They are exact, but for a square or a quotient of very wide ranges."""
+    if not isinstance(size, Sym):
+        return size, size
+    return _ends(size.expr, tuple((name, size.scope.bounds[name]) for name in sorted(names_in(formula(size)))))
+
+
+def most_elements(shape: Sequence[Dim]) -> int:
+    return math.prod(ends(size)[1] for size in shape)
+
+
+def around(labels: Sequence[str], bounds: Bounds, hint: Sequence[int], work: Callable[[Scope], T]) -> tuple[Scope, T]:
+    """The work's result at the hint, and a scope that says where else it holds."""
+    while True:
+        try:
+            return (scope := Scope(labels, bounds, hint)), work(scope)
+        except Split as split:
+            bounds = _with(bounds, split.axis, split.lowest, split.lowest)
+
+
+def throughout(labels: Sequence[str], bounds: Bounds, work: Callable[[Scope], T]) -> list[T]:
+    """The work's results on parts of the bounds, such that it needs no guard in any."""
+    results, is_narrow = [], math.prod(high - low + 1 for low, high in bounds) <= MOST_PARTS
+    for box in ones_apart(bounds):
+        waiting, count = [box], 1
+        while waiting:
+            try:
+                results.append(work(Scope(labels, part := waiting.pop())))
+            except Split as split:
+                (low, high), count = part[split.axis], count + 1
+                if not is_narrow and count + (high - low - 1 if split.is_fixed else 0) > MOST_PARTS:
+                    raise TooManyParts(split.cause) from None
+                waiting += [_with(part, split.axis, low, split.lowest - 1), _with(part, split.axis, split.lowest, high)]
+    return results
+
+
+def ones_apart(bounds: Bounds) -> list[Bounds]:
+    """A size of 1 changes what broadcasts and fuses, so it gets a part of its own. The largest part comes first."""
+    return list(itertools.product(*([(2, high), (1, 1)] if low == 1 < high else [(low, high)] for low, high in bounds)))
+
+
+def _with(bounds: Bounds, axis: int, low: int, high: int) -> Bounds:
+    return (*bounds[:axis], (low, high), *bounds[axis + 1 :])
+
+
+@functools.lru_cache(2**14)
+def _combined(op: str, a: Any, b: Any) -> Any:
+    import sympy
+
+    if op == "floordiv":
+        return sympy.floor(sympy.expand(sympy.cancel(sympy.sympify(a) / b)))
+    return sympy.expand(getattr(operator, op)(a, b))
+
+
+@functools.lru_cache(2**14)
+def _formula(expr: Any) -> Formula:
+    if expr.is_Integer or expr.is_Symbol:
+        return int(expr) if expr.is_Integer else str(expr.name)
+    if not (expr.is_Add or expr.is_Mul or expr.is_Pow):
+        return ("floor", *(_formula(part.expand()) for part in expr.args[0].as_numer_denom()))  # type: ignore[return-value]
+    parts = map(_formula, [expr.base] * int(expr.exp) if expr.is_Pow else expr.args)
+    return functools.reduce(lambda a, b: ("+" if expr.is_Add else "*", a, b), parts)
+
+
+@functools.lru_cache(2**14)
+def _ends(expr: Any, bounds: tuple[tuple[str, tuple[int, int]], ...]) -> tuple[int, int]:
+    import sympy
+
+    is_linear = not expr.has(sympy.floor, sympy.Pow)  # in each size, so that its ends lie at the corners
+    if not is_linear and math.prod(high - low + 1 for _, (low, high) in bounds) > MOST_POINTS:
+        return _interval(_formula(expr), dict(bounds))
+    axes = (np.array(span if is_linear else range(span[0], span[1] + 1), object) for _, span in bounds)
+    values = evaluate(_formula(expr), dict(zip(dict(bounds), np.meshgrid(*axes, sparse=True), strict=True)))  # type: ignore[arg-type]
+    return int(np.min(values)), int(np.max(values))
+
+
+def _interval(part: Formula, bounds: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
+    if not isinstance(part, tuple):
+        return bounds[part] if isinstance(part, str) else (part, part)
+    a, b = (_interval(each, bounds) for each in part[1:])
+    b = (max(1, b[0]), b[1]) if part[0] == "floor" else b
+    corners = [evaluate((part[0], *pair), {}) for pair in itertools.product(a, b)]
+    return min(corners), max(corners)

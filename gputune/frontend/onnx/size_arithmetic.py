@@ -1,0 +1,63 @@
+"""Follows the small tensors in which an ONNX model computes shapes, as arrays of symbolic sizes."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gputune.core.shapes import MAX_RANK
+from gputune.core.symbols import Dim, divides, ends, same, varies
+from gputune.graph import constants
+from gputune.graph.ir import Node, Value
+
+# The whole numbers that each type holds exactly lie below these.
+EXACT = {"bool": 2, "int32": 2**31, "int64": 2**63, "float32": 2**24, "float64": 2**53}
+
+
+def _quotient(a: Dim, b: Dim) -> Dim:
+    """Rounded towards zero."""
+    return a // b if a * b >= 0 else -(-a // b)
+
+
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg, "Abs": abs, "Equal": same},
+    **{"Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt, "GreaterOrEqual": operator.ge},
+    **{"Min": lambda *xs: min(xs), "Max": lambda *xs: max(xs), "Where": lambda test, a, b: a if test else b},
+    **dict.fromkeys(("Cast", "CastLike", "Floor", "Ceil"), lambda x: x),
+    **{"Div": _quotient, "Mod": operator.mod},
+}
+MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Expand", "Gather", "Slice", "Transpose")
+
+
+def computed(node: Node, result: Value, inputs: Sequence[Any]) -> Any:
+    """None for what sizes cannot stand for exactly, such as a root. That is computed on each run, like any data."""
+    if result.shape is None or varies(*result.shape) or math.prod(result.shape) > MAX_RANK or result.dtype not in EXACT:
+        return None
+    data = inputs if node.op == "Concat" or node.op in ELEMENTWISE else inputs[:1]
+    if any(each.size > MAX_RANK or not all(map(_is_whole, each.flat)) for each in data):
+        return None
+    whole = [np.frompyfunc(lambda x: x if varies(x) else int(x), 1, 1)(each) for each in data]
+    whole = [np.array(each, object) for each in whole]
+    if node.op in MOVES and not any(each is not None and each.dtype == object for each in inputs[len(data) :]):
+        sizes = constants.MOVES[node.op](node.attributes, result.shape, *whole, *inputs[len(data) :])
+    elif node.op == "ReduceProd" and math.prod(result.shape) == 1:
+        sizes = math.prod(whole[0].flat)
+    elif node.op in ELEMENTWISE and not node.attributes.get("fmod"):
+        rows = [tuple(row) for row in zip(*(each.flat for each in np.broadcast_arrays(*whole)), strict=True)]
+        is_inexact = node.op == "Div" and "float" in result.dtype
+        if node.op in ("Div", "Mod") and any(b == 0 or (is_inexact and not divides(b, a)) for a, b in rows):
+            return None
+        sizes = [ELEMENTWISE[node.op](*row) for row in rows]
+    else:
+        return None
+    flat = [bool(size) if result.dtype == "bool" else size for size in np.array(sizes, object).flat]
+    is_exact = all(abs(end) < EXACT[result.dtype] for size in flat for end in ends(size))
+    return np.array(flat, object).reshape(result.shape) if is_exact else None
+
+
+def _is_whole(number: Any) -> bool:
+    return varies(number) or (
+        isinstance(number, int | np.integer | np.bool_ | np.floating) and float(number).is_integer()
+    )
