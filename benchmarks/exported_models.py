@@ -16,7 +16,7 @@ import numpy as np
 
 import gputune as gt
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/helpers"))
 
 SIDE, FRAMES, TOKENS, LENGTHS = 64, 64, 8, (3, 8, 21)
 BERT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")

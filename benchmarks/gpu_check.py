@@ -33,11 +33,11 @@ STANDIN, SMALL_SOURCE = "benchmarks/standin.py", "benchmarks/small_resnet.py"
 GPUTUNE = ["-m", "gputune"]
 # The files whose tests marked `gpu` are a step of their own, and its seconds.
 TESTS = {
-    "first-use-tests": (120, "first_use", "export_checks"),
-    "variants": (360, "templates"),
-    "split-k": (90, "same_bits"),
-    "generated": (120, "generated", "model_ranges"),
-    "own-kernels": (180, "source_kernel", "ordinary_cuda"),
+    "first-use-tests": (120, "library/test_first_use.py", "exports/test_export_checks.py"),
+    "variants": (360, "templates/test_templates.py"),
+    "split-k": (90, "templates/test_same_bits.py"),
+    "generated": (120, "plan/test_generated.py", "runtime/test_model_ranges.py"),
+    "own-kernels": (180, "templates/test_source_kernel.py", "backend/test_ordinary_cuda.py"),
 }
 
 
@@ -87,7 +87,7 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
     path = folder / "records.h5"
     records, pytest = ["--records", path], ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
     parallel = ["-n", min(8, os.cpu_count() or 1)] if importlib.util.find_spec("xdist") else []
-    apart = " or ".join(f"test_{name}.py" for _, *names in TESTS.values() for name in names)
+    apart = " or ".join(Path(name).name for _, *names in TESTS.values() for name in names)
 
     def main_job(batch: int) -> dict[str, Step]:
         given = [source, *records, "--runner", "cuda", "--json", *(["--batch", batch] if batch > 1 else [])]
@@ -101,7 +101,7 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
         "compiled-resnet50": Step(240, ["benchmarks/patched_resnet50.py", *records, "--compile"], "tuning-1"),
         **({} if Path(source).suffix else main_job(32)),
         **{
-            step: Step(seconds, [*pytest, *parallel, *(f"tests/test_{name}.py" for name in names)])
+            step: Step(seconds, [*pytest, *parallel, *(f"tests/{name}" for name in names)])
             for step, (seconds, *names) in TESTS.items()
         },
         **row("attention", path, 120, 60),
@@ -116,7 +116,7 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
         },
         "ranges": Step(300, ["benchmarks/ranges.py", "--seconds", 90]),
         "tests": Step(180, [*pytest, *parallel, "-k", f"not (each_failure or {apart})"]),
-        "fault-recovery": Step(60, [*pytest, "tests/test_runners.py", "-k", "each_failure"]),
+        "fault-recovery": Step(60, [*pytest, "tests/runner/test_runners.py", "-k", "each_failure"]),
         **row("copy-dense", path, 80, 20),
         **row("copy-add", path, 70, 10),
         **row("pooling", path, 60, 10),

@@ -10,7 +10,7 @@ import numpy as np
 
 import gputune as gt
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 from onnx_models import onnx_runtime, with_random_weights
 
 

@@ -15,7 +15,7 @@ import torch
 
 import gputune as gt
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 from torch_models import resnet
 
 

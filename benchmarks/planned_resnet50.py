@@ -9,7 +9,7 @@ import torch
 import gputune as gt
 from gputune.exports.folder import read_folder
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 from onnx_models import most_live_bytes
 from torch_models import resnet
 

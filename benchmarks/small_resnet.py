@@ -7,7 +7,7 @@ import torch
 
 import gputune as gt
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 from torch_models import resnet
 
 module, x = resnet((1, 1), width=8, classes=10).eval(), torch.randn(1, 3, 32, 32)

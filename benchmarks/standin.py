@@ -31,7 +31,7 @@ def install(folder: Path) -> Callable[..., None]:
         os.utime(path, ns=(0, time.time_ns()))  # finer than the file system's own clock
 
     configure(gpus=[[NAME, 70]], nvrtc=13)
-    folders = [str(TESTS / "standin"), str(TESTS)]
+    folders = [str(TESTS / "standin"), str(TESTS / "helpers")]
     os.environ |= {
         "STANDIN": str(path),
         "STANDIN_OWNER": str(os.getpid()),

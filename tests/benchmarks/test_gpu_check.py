@@ -58,8 +58,9 @@ def test_the_steps_draw_every_variant_and_repeat_no_test(tmp_path):
 
     drawn = selected("variants")
     assert all(any(f"-{op}-{variant}-" in test for test in drawn) for op, variant in VARIANTS)
-    rest = selected("tests", *(f"tests/test_{name}.py" for name in ("templates", "same_bits", "precisions")))
-    assert selected("split-k") and {test.partition("::")[0] for test in rest} == {"tests/test_precisions.py"}
+    other = "tests/library/test_precisions.py"
+    rest = selected("tests", "tests/templates/test_templates.py", "tests/templates/test_same_bits.py", other)
+    assert selected("split-k") and {test.partition("::")[0] for test in rest} == {other}
 
 
 def test_what_a_failed_or_stopped_step_had_found_is_in_the_tables(tmp_path):

@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+from support import ROOT
 
 import gputune as gt
 from gputune.frontend.onnx import constants as onnx_constants
@@ -262,8 +263,6 @@ def test_keys_that_are_used_elsewhere_survive_the_join(tmp_path):
 
 
 def test_onnxs_own_attention_and_rms_norm_run_whatever_the_files_hold(tmp_path):
-    from test_identity import RELEASED
-
     net = Builder(23, x=[2, 5, 16], y=[2, 7, 8])
     x = net.Attention(
         net.RMSNormalization("x", net.random(16)), "y", net.Neg("y"), q_num_heads=4, kv_num_heads=2, is_causal=1
@@ -273,7 +272,7 @@ def test_onnxs_own_attention_and_rms_norm_run_whatever_the_files_hold(tmp_path):
         gt.Norm((2, 5, 16), "rms", eps=1e-5),
         gt.Attention((2, 4, 5, 4), (2, 2, 7, 4), True, layout="rows", merged=True),
     ]
-    for lib in (gt.load(None, "offline"), gt.load(RELEASED / "export", "offline", strict=True)):
+    for lib in (gt.load(None, "offline"), gt.load(ROOT / "tests/data/format1/export", "offline", strict=True)):
         assert_runs(lib.model(path), path, x=normal(2, 5, 16), y=normal(2, 7, 8))
     path = net.save(path, net.Attention("x", "x", "x", q_num_heads=4, kv_num_heads=4, softcap=2.0))
     with pytest.raises(gt.Error, match="soft cap"):

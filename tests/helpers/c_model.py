@@ -20,7 +20,7 @@ from gputune.exports.folder import read_folder
 from gputune.library.checks.verdicts import code_digest
 from gputune.plan.plan import value_of
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 SANITIZERS = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 

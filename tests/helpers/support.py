@@ -15,7 +15,7 @@ from gputune.core.target import TARGETS
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import workload_from_dict
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 GRID = {"a": list(range(1, 21)), "b": list(range(1, 21))}
 DENSE = gt.Dense((24, 40), (36, 40), bias=True, activation="relu")
 ADD = gt.BroadcastAdd((3, 5, 8), (8,))

@@ -34,7 +34,7 @@ def undrawn(listed):
 
 
 def test_every_variant_has_draws():
-    assert not undrawn(VARIANTS), "add these to tests/draws.py"
+    assert not undrawn(VARIANTS), "add these to tests/helpers/draws.py"
     assert undrawn([pair for pair in VARIANTS if pair != ("dense", "gemv")]) == {("dense", "gemv")}
 
 

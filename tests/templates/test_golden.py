@@ -1,6 +1,8 @@
 """Names, launches and machine code, frozen for a spread of workloads and configs.
 
-A refactoring leaves tests/data/golden.json as it is. After changing a kernel on purpose, run this file as a script.
+A refactoring leaves tests/data/golden.json as it is. After changing a kernel on purpose, write it again:
+
+    PYTHONPATH=tests/helpers python tests/templates/test_golden.py
 """
 
 import hashlib
