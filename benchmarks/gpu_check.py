@@ -29,7 +29,7 @@ STANDIN_SLOWNESS = 5
 UNFINISHED = "unfinished"
 NETWORKS = ("resnet50", "mobilenet_v2")
 TYPES = ("float16", "float32", "bfloat16", "tf32")
-STANDIN, SMALL_SOURCE = "benchmarks/standin.py", "benchmarks/small_resnet.py"
+STANDIN, SMALL_SOURCE = ["-m", "benchmarks.gpu.standin"], "benchmarks/gpu/small_resnet.py"
 GPUTUNE = ["-m", "gputune"]
 # The files whose tests marked `gpu` are a step of their own, and its seconds.
 TESTS = {
@@ -49,9 +49,13 @@ class Step:
     tunes: bool = False  # it takes whatever time is left, and its seconds add up over the calls
 
 
+def script(name: str, *arguments: Any) -> list[Any]:
+    return ["-m", f"benchmarks.{name}", *arguments]
+
+
 def row(name: str, records: Path, seconds: int, tuning: int, *options: Any) -> dict[str, Step]:
-    script = ["benchmarks/against_vendor.py", "--records", records, "--seconds", tuning, *options, "--rows", name]
-    return {name: Step(seconds, script)}
+    arguments = script("gpu.against_vendor", "--records", records, "--seconds", tuning, *options, "--rows", name)
+    return {name: Step(seconds, arguments)}
 
 
 def short_steps(folder: Path, source: str, small: bool = False) -> dict[str, Step]:
@@ -76,10 +80,10 @@ def short_steps(folder: Path, source: str, small: bool = False) -> dict[str, Ste
         "tune": Step(130, [*GPUTUNE, "tune", *given, "--time", 120]),
         "bench": Step(90, [*GPUTUNE, "bench", *given], "tune"),
         "export": Step(40, [*GPUTUNE, "export", records, "-o", kernels, "--measured-only"], "bench"),
-        "patch": Step(80, ["benchmarks/patched_resnet50.py", "--records", kernels, *size], "export"),
-        "first-use": Step(80, ["benchmarks/first_use.py", "--source", source]),
+        "patch": Step(80, script("gpu.patched_resnet50", "--records", kernels, *size), "export"),
+        "first-use": Step(80, script("gpu.first_use", "--source", source)),
         "doctor": Step(30, [*GPUTUNE, "doctor"]),
-        "bert": Step(110, ["benchmarks/patched_bert.py", "--records", records, "--seconds", 50, *size]),
+        "bert": Step(110, script("gpu.patched_bert", "--records", records, "--seconds", 50, *size)),
     }
 
 
@@ -98,7 +102,7 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
 
     found = {
         **main_job(1),
-        "compiled-resnet50": Step(240, ["benchmarks/patched_resnet50.py", *records, "--compile"], "tuning-1"),
+        "compiled-resnet50": Step(240, script("gpu.patched_resnet50", *records, "--compile"), "tuning-1"),
         **({} if Path(source).suffix else main_job(32)),
         **{
             step: Step(seconds, [*pytest, *parallel, *(f"tests/{name}" for name in names)])
@@ -109,20 +113,20 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
         **row("copy-decode", path, 60, 15),
         **row("copy-norms", path, 90, 15),
         **row("4-bit", path, 60, 20),
-        "decoder": Step(400, ["benchmarks/patched_decoder.py", *records, "--seconds", 120]),
+        "decoder": Step(400, script("gpu.patched_decoder", *records, "--seconds", 120)),
         **{
-            f"c-{name}": Step(400, ["benchmarks/exported_on_gpu.py", name, *records, "--seconds", 120])
+            f"c-{name}": Step(400, script("gpu.exported_on_gpu", name, *records, "--seconds", 120))
             for name in ("resnet50", "bert")
         },
-        "ranges": Step(300, ["benchmarks/ranges.py", "--seconds", 90]),
+        "ranges": Step(300, script("kernels.ranges", "--seconds", 90)),
         "tests": Step(180, [*pytest, *parallel, "-k", f"not (each_failure or {apart})"]),
         "fault-recovery": Step(60, [*pytest, "tests/runner/test_runners.py", "-k", "each_failure"]),
         **row("copy-dense", path, 80, 20),
         **row("copy-add", path, 70, 10),
         **row("pooling", path, 60, 10),
-        "quiet-nights": Step(180, ["benchmarks/quiet_nights.py", source, *records], "bench-1"),
-        "v100-sources": Step(60, ["benchmarks/v100_sources.py"]),
-        "call-overhead": Step(20, ["benchmarks/call_overhead.py"]),
+        "quiet-nights": Step(180, script("gpu.quiet_nights", source, *records), "bench-1"),
+        "v100-sources": Step(60, script("gpu.v100_sources")),
+        "call-overhead": Step(20, script("gpu.call_overhead")),
     }
     for dtype in TYPES:
         for batch in (1, 32):
@@ -134,7 +138,7 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
 
 def standin_steps(folder: Path) -> dict[str, Step]:
     return {
-        name: replace(step, seconds=STANDIN_SLOWNESS * step.seconds, arguments=[STANDIN, *step.arguments])
+        name: replace(step, seconds=STANDIN_SLOWNESS * step.seconds, arguments=[*STANDIN, *step.arguments])
         for name, step in short_steps(folder, SMALL_SOURCE, small=True).items()
     }
 
@@ -254,7 +258,7 @@ def main() -> int:
         parser.error(f"the stand-in does not run {', '.join(lacking)}")
     minutes = arguments.minutes or (math.inf if arguments.standin else 8)
     results = work_through(every, folder, 60 * minutes - CLOSING_SECONDS, arguments.only)
-    verdict, *printed = run(["benchmarks/gpu_summary.py", folder, Path(source).name], PATIENCE * CLOSING_SECONDS)
+    verdict, *printed = run(script("gpu.gpu_summary", folder, Path(source).name), PATIENCE * CLOSING_SECONDS)
     print(*printed, sep="")
     return int(any(each not in ("passed", UNFINISHED) for each in (verdict, *(r["verdict"] for r in results.values()))))
 

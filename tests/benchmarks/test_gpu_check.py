@@ -1,17 +1,17 @@
 """benchmarks/gpu_check.py, which gets few chances to run on a GPU and must not waste one."""
 
+import importlib.util
 import json
 import re
 import sys
 
-import against_vendor
-import gpu_check
-import gpu_summary
 from draws import VARIANTS
-from gpu_check import Step
 from support import ROOT, column
 
 import gputune as gt
+from benchmarks import gpu_check
+from benchmarks.gpu import against_vendor, gpu_summary
+from benchmarks.gpu_check import Step
 
 CALL = 8 * 60 - gpu_check.CLOSING_SECONDS
 
@@ -37,6 +37,8 @@ def test_each_step_fits_a_call_and_its_files_exist(tmp_path):
     assert all(not step.after or list(steps).index(step.after) < at for at, step in enumerate(steps.values()))
     given = {str(each) for step in (steps | gpu_check.standin_steps(tmp_path)).values() for each in step.arguments}
     assert [name for name in given if name.endswith(".py") and not (ROOT / name).exists()] == []
+    modules = [name for name in given if name.startswith("benchmarks.")]
+    assert modules and [name for name in modules if not importlib.util.find_spec(name)] == []
 
 
 def test_each_row_has_a_step_and_a_line_in_the_table(tmp_path):

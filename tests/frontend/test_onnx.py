@@ -137,7 +137,7 @@ def test_the_packages_own_cases_of_tuned_operators(op, tmp_path):
 
 @pytest.mark.parametrize("half", [0, 1])
 def test_a_case_of_the_package_for_each_generated_operator(half, tmp_path):
-    """benchmarks/onnx_node_cases.py runs them all."""
+    """benchmarks/models/onnx_node_cases.py runs them all."""
     without_one = {"Activation", "CastLike", "ConstantOfShape", "Range", "Expm1", "Log1p"}  # that can run by itself
     for op in sorted(OPERATORS.keys() - without_one)[half::2]:
         verdicts = (verdict(case, tmp_path / "m.onnx") for case in reversed(cases_of(op)))

@@ -3,11 +3,11 @@
 import random
 from dataclasses import asdict, replace
 
-import estimates
 import pytest
 from support import built_in, column
 
 import gputune as gt
+from benchmarks.gpu import estimates
 from gputune.core.space import config_from_key, config_key
 from gputune.store import hdf5
 from gputune.store.record import Record, to_json

@@ -1,17 +1,14 @@
 """The onnx package's SqueezeNet and ResNet-50, with random weights: tuned and run offline, against ONNX Runtime."""
 
-import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
 
 import numpy as np
+from onnx_models import onnx_runtime, with_random_weights
 
 import gputune as gt
-
-sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
-from onnx_models import onnx_runtime, with_random_weights
 
 
 def check(name: str, folder: Path) -> None:

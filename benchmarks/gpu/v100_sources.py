@@ -21,7 +21,7 @@ from gputune.templates.ops import OPERATORS, workload_from_dict
 def winners(tasks: list[gt.Task]) -> list[tuple[BuiltInKernel, dict[str, Any], gt.Kernel]]:
     """Those in records/, and the analytic model's, which need no compiler for the V100."""
     found, v100 = [], TARGETS["v100"]
-    for path in sorted((Path(__file__).parents[1] / "records").glob("*.h5")):
+    for path in sorted((Path(__file__).parents[2] / "records").glob("*.h5")):
         for series in best_series(all_series(read_records(path))):
             if series.latest.target == "v100" and series.winner and series.workload["op"] in OPERATORS:
                 entry = Entry.of_series(series)

@@ -7,10 +7,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import standin
 import torch
 
 import gputune as gt
+from benchmarks.gpu import standin
 from gputune.cli import main as command
 
 

@@ -1,6 +1,7 @@
 """Puts the tests' stand-in for CuPy in its place, for the benchmarks that walk the GPU path without a GPU.
 
-`standin.py SCRIPT ...` and `standin.py -m MODULE ...` run a program that was written for a GPU. Its times are made up.
+`python -m benchmarks.gpu.standin -m MODULE ...` runs a program that was written for a GPU. Its times are made up.
+A script's path can stand in place of `-m MODULE`.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-TESTS = Path(__file__).parents[1] / "tests"
+TESTS = Path(__file__).parents[2] / "tests"
 NAME = "a stand-in for a V100, whose times are made up"
 
 
@@ -78,7 +79,7 @@ def main(arguments: list[str]) -> None:
         install_torch()
         if arguments[0] == "-m":
             sys.argv = arguments[1:]
-            runpy.run_module(arguments[1], run_name="__main__")
+            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
         else:
             sys.argv = arguments
             runpy.run_path(arguments[0], run_name="__main__")

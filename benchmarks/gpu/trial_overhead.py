@@ -10,9 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import standin
-
 import gputune as gt
+from benchmarks.gpu import standin
 from gputune.backend import nvrtc
 from gputune.runner import jobs, timing
 from gputune.runner.worker import pack

@@ -3,12 +3,9 @@
 import argparse
 import collections
 import json
-import sys
 import tempfile
 import warnings
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/helpers"))
 
 
 def main() -> None:

@@ -12,11 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch_models import resnet
 
 import gputune as gt
-
-sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
-from torch_models import resnet
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -54,7 +52,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.backends.cudnn.benchmark = True
     if arguments.small:
-        from small_resnet import module, x
+        from benchmarks.gpu.small_resnet import module, x
     else:
         module, x = resnet().eval(), torch.randn(1, 3, 224, 224)
     expected = module(x)

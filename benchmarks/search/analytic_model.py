@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 from scipy.stats import spearmanr
-from tables import Table, load_tables
 
 import gputune as gt
+from benchmarks.search.tables import Table, load_tables
 from gputune.core.analytic import Work, estimate, register_cap
 from gputune.core.target import MIB, TARGETS
 from gputune.search.protocol import hashable

@@ -1,6 +1,6 @@
 """Two published transformers on gputune's kernels, against their usual runtimes. It downloads both.
 
-    python benchmarks/transformer_models.py [minilm] [smollm]
+    python -m benchmarks.models.transformer_models [minilm] [smollm]
 
 It needs onnxruntime, transformers and PyTorch. The kernels run on the CPU, so this measures errors, and no times.
 """

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tables import Table, load_tables
 
 import gputune as gt
+from benchmarks.search.tables import Table, load_tables
 
 BUDGETS = (50, 100, 200)
 COLD, WARM, MISLED = (

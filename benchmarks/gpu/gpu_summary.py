@@ -6,9 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import estimates
-import standin
-
+from benchmarks.gpu import estimates, standin
 from gputune.core.wording import duration
 from gputune.store import hdf5
 from gputune.store.file import read_records

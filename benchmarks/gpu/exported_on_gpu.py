@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from patched_bert import Layer
-from patched_resnet50 import both_ways, resnet
 
 import gputune as gt
+from benchmarks.gpu.patched_bert import Layer
+from benchmarks.gpu.patched_resnet50 import both_ways, resnet
 
 MODE = "under a graph"
 

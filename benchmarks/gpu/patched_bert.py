@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from patched_resnet50 import both_ways
 from torch import nn
 
 import gputune as gt
+from benchmarks.gpu.patched_resnet50 import both_ways
 
 
 class Layer(nn.Module):

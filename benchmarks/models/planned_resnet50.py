@@ -1,17 +1,14 @@
 """ResNet-50 in float16, tuned offline and exported: its launches, and its arena against the bytes live at once."""
 
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
+from onnx_models import most_live_bytes
+from torch_models import resnet
 
 import gputune as gt
 from gputune.exports.folder import read_folder
-
-sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
-from onnx_models import most_live_bytes
-from torch_models import resnet
 
 TRIALS = 8  # for each task
 

@@ -1,6 +1,6 @@
 """What a warp meets in the machine code of offline V100 winners, and the launches of ResNet-50's layers.
 
-    python benchmarks/walked_counts.py PATH/TO/sasswalk.py
+    python -m benchmarks.kernels.walked_counts PATH/TO/sasswalk.py
 
 The walker runs the integer instructions of one warp. It is not part of gputune, and needs nvdisasm 12.
 """

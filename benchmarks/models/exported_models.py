@@ -5,7 +5,6 @@ Needs torchvision, transformers and onnxscript, and downloads four models. Input
 
 import argparse
 import shutil
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -15,8 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gputune as gt
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/helpers"))
 
 SIDE, FRAMES, TOKENS, LENGTHS = 64, 64, 8, (3, 8, 21)
 BERT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")

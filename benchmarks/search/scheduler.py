@@ -6,9 +6,8 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tables import load_tables
-
 import gputune as gt
+from benchmarks.search.tables import load_tables
 
 
 def excess(folder: Path, scheduler: str, seed: int) -> float:

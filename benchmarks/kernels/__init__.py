@@ -1,0 +1,1 @@
+"""The kernels' machine code, and what a range of sizes costs."""

@@ -1,0 +1,1 @@
+"""Whole models, with their kernels on the CPU, and the checkpoint planner."""

@@ -1,0 +1,1 @@
+"""The search, the scheduler, the analytic model, and the cost of tuning."""
