@@ -192,7 +192,7 @@ def test_defaults_serve_very_large_ranges(target):
 
 
 def test_a_grid_that_is_spread_over_three_axes_is_right(monkeypatch):
-    monkeypatch.setattr("gputune.templates.ops.attention_tiles.MOST_BLOCKS", 1)
+    monkeypatch.setattr("gputune.templates.ops.attention.tiles.MOST_BLOCKS", 1)
     operator, config, kernel = rendered(
         gt.Attention((gt.Range(1, 2), 4, gt.Range(1, 70), 8), (gt.Range(1, 2), 2, 9, 8)), "simt"
     )

@@ -15,7 +15,7 @@ from gputune.core.activation import ACTIVATIONS
 from gputune.core.target import TARGETS
 from gputune.templates import released, source
 from gputune.templates.cores.simt import SimtCore
-from gputune.templates.ops.dense_gemv import Gemv
+from gputune.templates.ops.dense.gemv import Gemv
 from gputune.templates.user import UserKernel
 
 RELEASED = ROOT / "tests/data/format1"
@@ -77,8 +77,8 @@ def test_a_new_field_renames_nothing_while_it_has_its_default():
         ("cores/common.cuh", "#define UNROLL", "// a remark\n\n/* and\nanother */ #define   UNROLL", set()),
         ("cores/hardware_mma.cuh", "ldmatrix.sync", "ldmatrix .sync", {"mma", "mma_repacked", "mma_stem"}),
         ("cores/float32.cuh", "float;", "float; using other_t = int;", set()),
-        ("ops/conv2d.cu", "index >= K * FILTERS", "index > K * FILTERS", {"wmma_repacked", "mma_repacked"}),
-        ("ops/conv2d_first_layer.cu", "i += THREADS", "i += 1", {"first_layer"}),
+        ("ops/conv2d/gemm.cu", "index >= K * FILTERS", "index > K * FILTERS", {"wmma_repacked", "mma_repacked"}),
+        ("ops/conv2d/first_layer.cu", "i += THREADS", "i += 1", {"first_layer"}),
         (
             "cores/split.cuh",
             "+= sums.get(v)",

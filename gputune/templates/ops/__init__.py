@@ -1,4 +1,4 @@
-"""The operators. Each is a Python file with its workload and variants, a .cu file, and a line here."""
+"""The operators. Each is a Python file, a .cu file and a line here; one with several variants has a folder."""
 
 from collections.abc import Mapping
 from typing import Any

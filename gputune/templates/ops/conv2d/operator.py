@@ -20,11 +20,11 @@ from gputune.templates.cores.gemm import Gemm
 from gputune.templates.cores.product import Operand, Product
 from gputune.templates.cores.tensor import MMA, VOLTA
 from gputune.templates.cores.tiling import Tiling
-from gputune.templates.ops.conv2d_depthwise import Depthwise
-from gputune.templates.ops.conv2d_first_layer import FirstLayer
-from gputune.templates.ops.conv2d_stem import Stem
-from gputune.templates.ops.conv2d_winograd import Winograd
-from gputune.templates.ops.conv2d_winograd_fused import FusedWinograd
+from gputune.templates.ops.conv2d.depthwise import Depthwise
+from gputune.templates.ops.conv2d.first_layer import FirstLayer
+from gputune.templates.ops.conv2d.stem import Stem
+from gputune.templates.ops.conv2d.winograd import Winograd
+from gputune.templates.ops.conv2d.winograd_fused import FusedWinograd
 from gputune.templates.shrink import smaller_size
 from gputune.templates.source import flat_launch
 from gputune.templates.variant import Variant
@@ -199,7 +199,7 @@ class ImplicitGemm(Gemm):
             buffers.append(Buffer("packed", conv.dtype, (conv.depth, conv.filters), "packed"))
         switches = loop.macros() | {"repack": self.repacks}
         return build_window_kernel(
-            conv, "ops/conv2d.cu", launches, loop.constants(), loop.sizes(), switches, buffers, self.core.header
+            conv, "ops/conv2d/gemm.cu", launches, loop.constants(), loop.sizes(), switches, buffers, self.core.header
         )
 
 

@@ -11,7 +11,7 @@ from gputune.templates.source import build_kernel
 from gputune.templates.variant import Rule, Variant, min_blocks, widest
 
 if TYPE_CHECKING:
-    from gputune.templates.ops.dense import Dense
+    from gputune.templates.ops.dense.operator import Dense
 
 
 class Gemv(Variant):
@@ -79,7 +79,7 @@ class Gemv(Variant):
         sizes = {"m": dense.rows, "n": dense.weight[0], "k": dense.depth}
         return build_kernel(
             dense,
-            "ops/dense_gemv.cu",
+            "ops/dense/gemv.cu",
             [launch],
             sizes=sizes,
             knobs=config | {"vec": self.vec, "x_vec": self.x_vec, "min_blocks": resident},

@@ -12,7 +12,7 @@ from gputune.core.sampling import VALUES, Sampler, broadcast_positions, normal_v
 from gputune.core.workload import Array, CheckInputs, CheckValues
 
 if TYPE_CHECKING:
-    from gputune.templates.ops.attention import Attention
+    from gputune.templates.ops.attention.operator import Attention
 
 
 def check_inputs(layer: "Attention", rng: np.random.Generator) -> Iterator[CheckInputs]:

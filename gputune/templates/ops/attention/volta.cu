@@ -1,7 +1,7 @@
 // Attention on the V100's own tensor-core instruction. As in cores/volta.cuh, the four quad pairs make a 16 x 16 tile:
 // bit 2 of the lane picks the rows of one, and bit 3 its columns.
 #include "cores/hardware_volta.cuh"
-#include "ops/attention_tiles.cuh"
+#include "ops/attention/tiles.cuh"
 
 struct Core {
     static constexpr int TILES_M = WARP_M / 16, TILES_N = BLOCK_N / 16, TILES_D = DEPTH / 16;
@@ -91,4 +91,4 @@ struct Core {
     }
 };
 
-#include "ops/attention_loop.cuh"
+#include "ops/attention/loop.cuh"

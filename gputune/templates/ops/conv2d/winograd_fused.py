@@ -8,7 +8,7 @@ from gputune.core.analytic import LONE_WARP_ISSUE_CYCLES, MEMORY_CYCLES, Work, r
 from gputune.core.kernel import Kernel, Launch
 from gputune.core.ranges import ceil_div
 from gputune.core.space import Config
-from gputune.templates.ops.conv2d_winograd import WinogradBase
+from gputune.templates.ops.conv2d.winograd import WinogradBase
 from gputune.templates.source import FLAT_THREADS
 from gputune.templates.variant import Rule, min_blocks, widest
 from gputune.templates.windows import build_window_kernel
@@ -69,7 +69,7 @@ class FusedWinograd(WinogradBase):
         constants["min_blocks"] = min_blocks(self.target, blocks, threads, self._registers(config), shared_bytes)
         repack, packed = self.repacking()
         return build_window_kernel(
-            conv, "ops/conv2d_winograd_fused.cu", [repack, launch], constants, extra_buffers=[packed]
+            conv, "ops/conv2d/winograd_fused.cu", [repack, launch], constants, extra_buffers=[packed]
         )
 
     def work(self, config: Config) -> list[Work]:

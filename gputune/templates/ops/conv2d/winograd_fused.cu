@@ -1,7 +1,7 @@
 // Winograd's algorithm in one launch, with nothing between the transforms but shared memory.
 // A block takes BLOCK_TILES tiles and BLOCK_FILTERS filters, BLOCK_K channels at a time. Each point of the patch has a
 // product of its own, which LANES_T x LANES_F threads share.
-#include "ops/conv2d_winograd.cuh"
+#include "ops/conv2d/winograd.cuh"
 
 constexpr int POINTS = PATCH * PATCH, LANES_T = BLOCK_TILES / THREAD_TILES, LANES_F = BLOCK_FILTERS / THREAD_FILTERS;
 static_assert(THREADS == POINTS * LANES_T * LANES_F && LANES_T % 2 == 0, "the thread tiles must fill every point");

@@ -2,7 +2,7 @@
 // share a key head, and one of SPLITS shares of the keys; a team of lanes takes DEPTH keys at a time, straight from
 // global memory. The softmaxes of teams, warps and blocks are merged in a fixed order, so calls give the same bits.
 #include "cores/hardware_blocks.cuh"
-#include "ops/attention.cuh"
+#include "ops/attention/common.cuh"
 
 constexpr int WARPS = THREADS / 32, TEAMS = THREADS / TEAM, OWN = PARTS * VEC;
 // A row's share is its sums, then its highest score and its total weight. One thread merges a run of the sums.

@@ -17,7 +17,7 @@ from gputune.core.shapes import Shape, aligned_shapes, broadcast_shape
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.workload import Array, VendorCall
-from gputune.templates.ops.broadcast_add_ranged import Ranged
+from gputune.templates.ops.broadcast_add.ranged import Ranged
 from gputune.templates.shrink import TILE_PERIOD, smaller_size
 from gputune.templates.source import build_kernel
 from gputune.templates.variant import Rule, Variant
@@ -127,7 +127,7 @@ class Elementwise(Variant):
         launch = Launch(add.name, (self._blocks(config),), (config["threads"],), tuple(add.shapes))
         return build_kernel(
             add,
-            "ops/broadcast_add.cu",
+            "ops/broadcast_add/elementwise.cu",
             [launch],
             sizes=sizes,
             knobs=config | {"rank": len(self.axes)},

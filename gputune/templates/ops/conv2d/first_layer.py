@@ -12,7 +12,7 @@ from gputune.templates.variant import Rule, Variant, widest
 from gputune.templates.windows import build_window_kernel
 
 if TYPE_CHECKING:
-    from gputune.templates.ops.conv2d import Conv2d
+    from gputune.templates.ops.conv2d.operator import Conv2d
 
 
 class FirstLayer(Variant):
@@ -51,7 +51,7 @@ class FirstLayer(Variant):
             conv.name, (self._blocks(config),), (config["threads"],), tuple(conv.shapes), self._shared_bytes(filters)
         )
         return build_window_kernel(
-            conv, "ops/conv2d_first_layer.cu", [launch], config | {"write_vec": self._write_vec(filters)}
+            conv, "ops/conv2d/first_layer.cu", [launch], config | {"write_vec": self._write_vec(filters)}
         )
 
     def work(self, config: Config) -> list[Work]:

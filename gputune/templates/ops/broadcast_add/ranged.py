@@ -14,7 +14,7 @@ from gputune.templates.source import build_kernel
 from gputune.templates.variant import Rule, Variant, widest
 
 if TYPE_CHECKING:
-    from gputune.templates.ops.broadcast_add import BroadcastAdd
+    from gputune.templates.ops.broadcast_add.operator import BroadcastAdd
 
 
 class Axis(NamedTuple):
@@ -61,7 +61,7 @@ class Ranged(Variant):
             switches[f"{name}_axes"] = f"{sum(axis.present[operand] << at for at, axis in enumerate(self.axes))}ull"
         return build_kernel(
             add,
-            "ops/broadcast_add_ranged.cu",
+            "ops/broadcast_add/ranged.cu",
             [Launch(add.name, (self._blocks(config),), (config["threads"],), tuple(add.shapes))],
             sizes={"elements": math.prod(add.output)},
             knobs=config | {"rank": len(self.axes), "run": self._run(config["vec"])},

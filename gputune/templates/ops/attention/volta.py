@@ -2,7 +2,7 @@
 
 from gputune.core.space import Config
 from gputune.templates.cores.tensor import VOLTA
-from gputune.templates.ops.attention_tiles import Products, Tiled
+from gputune.templates.ops.attention.tiles import Products, Tiled
 
 
 class Volta(Tiled):

@@ -1,7 +1,7 @@
 // Winograd's F(TILE x TILE, 3 x 3): transform the weights (once) and the input patches, multiply them as
 // GROUPS = PATCH² independent matrices on the main loop, and transform the products back.
 // The matrices keep the image's layout: [tile][channel] for NHWC, [channel][tile] for NCHW.
-#include "ops/conv2d_winograd.cuh"
+#include "ops/conv2d/winograd.cuh"
 #include "cores/main_loop.cuh"
 
 constexpr index_t TILES = CHANNELS_LAST ? M : N;  // rounded up, so that rows of tiles can be read as vectors

@@ -1,7 +1,7 @@
 """Attention on the float32 units, for any dtype on any GPU."""
 
 from gputune.core.space import Config
-from gputune.templates.ops.attention_tiles import Products, Tiled
+from gputune.templates.ops.attention.tiles import Products, Tiled
 
 
 class Simt(Tiled):

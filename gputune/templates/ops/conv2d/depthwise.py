@@ -12,7 +12,7 @@ from gputune.templates.variant import Rule, Variant, min_blocks, widest
 from gputune.templates.windows import build_window_kernel
 
 if TYPE_CHECKING:
-    from gputune.templates.ops.conv2d import Conv2d
+    from gputune.templates.ops.conv2d.operator import Conv2d
 
 MAX_TAPS = 81  # the weights stay in registers
 MAX_PATCH = 400  # the loop over a thread's inputs is unrolled
@@ -71,7 +71,7 @@ class Depthwise(Variant):
         vec, tile = config["vec"], (config["tile_h"], config["tile_w"])
         registers = min(255, self._registers(vec, *tile) + self._patch(*tile) * ceil_div(vec * conv.itemsize, 4))
         resident = min_blocks(self.target, self._blocks(config), config["threads"], registers)
-        return build_window_kernel(conv, "ops/conv2d_depthwise.cu", [launch], config | {"min_blocks": resident})
+        return build_window_kernel(conv, "ops/conv2d/depthwise.cu", [launch], config | {"min_blocks": resident})
 
     def work(self, config: Config) -> list[Work]:
         conv, vec, tile_h, tile_w = self.workload, config["vec"], config["tile_h"], config["tile_w"]

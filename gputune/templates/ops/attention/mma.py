@@ -3,7 +3,7 @@
 from gputune.core.dtype import FLOAT16
 from gputune.core.space import Config
 from gputune.templates.cores.tensor import MMA
-from gputune.templates.ops.attention_tiles import Products, Tiled
+from gputune.templates.ops.attention.tiles import Products, Tiled
 
 
 class Mma(Tiled):

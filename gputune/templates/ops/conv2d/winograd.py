@@ -18,7 +18,7 @@ from gputune.templates.source import flat_work, spilled_to_memory
 from gputune.templates.windows import build_window_kernel
 
 if TYPE_CHECKING:
-    from gputune.templates.ops.conv2d import Conv2d
+    from gputune.templates.ops.conv2d.operator import Conv2d
 from gputune.core.ranges import ceil_div
 from gputune.templates.cores import main_loop
 from gputune.templates.cores.product import Operand, Product
@@ -116,7 +116,7 @@ class Winograd(WinogradBase):
         constants = loop.constants() | {"tile": self.tile}
         return build_window_kernel(
             conv,
-            "ops/conv2d_winograd.cu",
+            "ops/conv2d/winograd.cu",
             launches,
             constants,
             loop.sizes(),

@@ -1,4 +1,4 @@
-"""The variants that take a tile of queries through tiles of keys, with the loop in attention_loop.cuh."""
+"""The variants that take a tile of queries through tiles of keys, with the loop in loop.cuh."""
 
 import math
 from abc import abstractmethod
@@ -9,7 +9,7 @@ from gputune.core.analytic import Work, register_cap
 from gputune.core.kernel import MAX_REGISTERS, Kernel, Launch
 from gputune.core.ranges import ceil_div
 from gputune.core.space import Config
-from gputune.templates.ops.attention_variant import MOST_BLOCKS, AttentionVariant
+from gputune.templates.ops.attention.variant import MOST_BLOCKS, AttentionVariant
 from gputune.templates.variant import Rule, min_blocks
 
 MOST_STAGED = 32  # registers that hold a tile on its way to shared memory

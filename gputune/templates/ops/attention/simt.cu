@@ -1,6 +1,6 @@
 // Attention on the float32 units. A warp is 4 teams of 8 lanes; a team shares its queries, and divides first the keys
 // and then the values' columns. The weights cross a team through shared memory, four in a read.
-#include "ops/attention_tiles.cuh"
+#include "ops/attention/tiles.cuh"
 
 struct Core {
     static constexpr int ROWS = WARP_M / 4, SCORES = BLOCK_N / 8, SUMS = DEPTH / 8;
@@ -60,4 +60,4 @@ struct Core {
     }
 };
 
-#include "ops/attention_loop.cuh"
+#include "ops/attention/loop.cuh"

@@ -1,4 +1,4 @@
-"""What all of attention's variants tell attention.cuh."""
+"""What all of attention's variants tell common.cuh."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from gputune.templates.source import build_kernel
 from gputune.templates.variant import Variant, widest
 
 if TYPE_CHECKING:
-    from gputune.templates.ops.attention import Attention
+    from gputune.templates.ops.attention.operator import Attention
 
 MOST_BLOCKS = 2**31 - 1  # along a grid's first axis
 MOST_OVERHANG = 2048  # rows past a tensor's end for which a kernel forms an offset
@@ -44,7 +44,7 @@ class AttentionVariant(Variant):
         sizes = {"heads": layer.heads, "key_heads": layer.key_heads, "queries": layer.queries, "keys": layer.keys}
         return build_kernel(
             layer,
-            f"ops/attention_{self.name}.cu",
+            f"ops/attention/{self.name}.cu",
             launches,
             sizes=sizes,
             knobs={**knobs, "head_size": layer.size, "vec": self.vec, "mask_vec": mask_vec},

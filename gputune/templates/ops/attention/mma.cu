@@ -2,7 +2,7 @@
 // as the second product wants its first operand.
 #include "cores/hardware_chained.cuh"
 #include "cores/hardware_mma.cuh"
-#include "ops/attention_tiles.cuh"
+#include "ops/attention/tiles.cuh"
 
 DEVICE void mma_in_two_steps(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     mma_16x8x8(c, a[0], a[1], b0);
@@ -83,4 +83,4 @@ struct Core {
     }
 };
 
-#include "ops/attention_loop.cuh"
+#include "ops/attention/loop.cuh"

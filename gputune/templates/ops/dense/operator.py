@@ -23,7 +23,7 @@ from gputune.templates.cores import CORES
 from gputune.templates.cores.gemm import Gemm
 from gputune.templates.cores.product import Operand, Product
 from gputune.templates.cores.tiling import Tiling
-from gputune.templates.ops.dense_gemv import Gemv
+from gputune.templates.ops.dense.gemv import Gemv
 from gputune.templates.shrink import smaller_size
 from gputune.templates.variant import Variant
 from gputune.templates.weighted import Weighted
@@ -214,4 +214,4 @@ class DenseGemm(Gemm):
         return self.product_of(1, m, n, k, Operand(True, k, m * k), weights, run=n, gated=dense.gated)
 
     def render(self, config: Config) -> Kernel:
-        return self.render_product("ops/dense.cu", Tiling(self.product, config))
+        return self.render_product("ops/dense/gemm.cu", Tiling(self.product, config))

@@ -18,7 +18,7 @@ from gputune.templates.variant import Rule, Variant, min_blocks
 from gputune.templates.windows import build_window_kernel
 
 if TYPE_CHECKING:
-    from gputune.templates.ops.conv2d import Conv2d
+    from gputune.templates.ops.conv2d.operator import Conv2d
 
 TILE_W = 16
 
@@ -92,7 +92,7 @@ class Stem(Variant):
         buffers = [Buffer("packed", conv.dtype, (packed,), "packed")]
         sizes = {"m": product.m, "n": product.n}
         return build_window_kernel(
-            conv, "ops/conv2d_stem.cu", launches, constants, sizes, macros, buffers, self.core.header
+            conv, "ops/conv2d/stem.cu", launches, constants, sizes, macros, buffers, self.core.header
         )
 
     def work(self, config: Config) -> list[Work]:

@@ -15,11 +15,11 @@ from gputune.core.sampling import Sampler
 from gputune.core.shapes import Shape, format_shape, whole_numbers
 from gputune.core.target import Target
 from gputune.core.workload import Array, CheckInputs, CheckValues, Tolerance, VendorCall, Workload
-from gputune.templates.ops import attention_checks
-from gputune.templates.ops.attention_mma import Mma
-from gputune.templates.ops.attention_simt import Simt
-from gputune.templates.ops.attention_split import MOST_QUERIES, Split
-from gputune.templates.ops.attention_volta import Volta
+from gputune.templates.ops.attention import checks
+from gputune.templates.ops.attention.mma import Mma
+from gputune.templates.ops.attention.simt import Simt
+from gputune.templates.ops.attention.split import MOST_QUERIES, Split
+from gputune.templates.ops.attention.volta import Volta
 from gputune.templates.shrink import smaller_size
 from gputune.templates.variant import Variant
 
@@ -273,13 +273,13 @@ class Attention(Workload):
         return int(self.batch * self.heads) * math.ceil(self.queries / max(1, REFERENCE_SCORES // self.keys))
 
     def check_inputs(self, rng: np.random.Generator) -> Iterator[CheckInputs]:
-        return attention_checks.check_inputs(self, rng)
+        return checks.check_inputs(self, rng)
 
     def check_values(self, rng: np.random.Generator) -> CheckValues:
-        return attention_checks.check_values(self, rng)
+        return checks.check_values(self, rng)
 
     def sample(self, sampler: Sampler) -> tuple[Array, Array]:
-        return attention_checks.sample(self, sampler)
+        return checks.sample(self, sampler)
 
     def tolerance(self, integers: bool, gain: float) -> Tolerance:
         """With exact sums, only the division and the result are rounded. Otherwise each weight may be too."""

@@ -8,7 +8,7 @@ from gputune.core.analytic import L2_CYCLES, Work
 from gputune.core.kernel import ARRIVALS, MAX_REGISTERS, Buffer, Kernel, Launch
 from gputune.core.ranges import ceil_div
 from gputune.core.space import Config
-from gputune.templates.ops.attention_variant import MOST_BLOCKS, AttentionVariant
+from gputune.templates.ops.attention.variant import MOST_BLOCKS, AttentionVariant
 from gputune.templates.source import FLAT_THREADS, flat_launch
 from gputune.templates.variant import Rule, min_blocks
 

@@ -1,5 +1,5 @@
 // Tiles of queries, keys and values in shared memory. A line holds a head's row, and zeros up to DEPTH.
-#include "ops/attention.cuh"
+#include "ops/attention/common.cuh"
 
 using stored_t = STORED_TYPE;
 
