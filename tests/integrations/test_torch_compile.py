@@ -15,7 +15,7 @@ from torch import nn  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
-from gputune.frontend import torch_calls  # noqa: E402
+from gputune.frontend.torch import calls as torch_calls  # noqa: E402
 from gputune.frontend.torch.fast_paths import _attention  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")

@@ -7,7 +7,7 @@ from typing import Any
 
 from gputune.core.errors import InputError
 from gputune.core.quantization import checked_format
-from gputune.frontend import layer_columns as columns
+from gputune.frontend.layers import columns
 from gputune.frontend.layers.cells import cell_text, word
 from gputune.frontend.layers.columns import HEADINGS, KEYWORDS, NEUTRAL, OWN_PARSERS, SAME, Settings
 from gputune.frontend.layers.spreadsheet import Row, read_table
