@@ -222,7 +222,7 @@ class Kernel:
         return replace(self, buffers=buffers, launches=tuple(launch.at(sizes) for launch in self.launches))
 
     def to_dict(self) -> dict[str, Any]:
-        """What format 1 lacks is left out where it is empty."""
+        """The fields that most kernels do not use are left out where they are empty."""
         optional = ("ranges", "scalars", "grid_formula", "values", "symbols")
         return asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v != () or k not in optional})
 

@@ -10,7 +10,8 @@ import h5py
 import numpy as np
 
 from gputune.core.errors import InputError
-from gputune.store.record import COLUMNS, SINCE_FORMAT_2, TEXT_COLUMNS, Record
+from gputune.store import migration
+from gputune.store.record import COLUMNS, TEXT_COLUMNS
 from gputune.store.table import DTYPES, Table, with_room
 
 APPLICATION = "gputune"
@@ -66,14 +67,13 @@ def read(path: Path, spare: int = 0) -> Table:
             if raw.read(8) != b"\x89HDF\r\n\x1a\n":
                 raise InputError(f"{path} is not a gputune record file: it is {'not HDF5' if raw.tell() else 'empty'}")
             with h5py.File(raw, "r") as file:
-                absent = SINCE_FORMAT_2 if _format(path, file.attrs) == 1 else ()
-                columns = {name: _read(file, f"records/{name}", spare) for name in COLUMNS if name not in absent}
-                labels = {name: _read(file, f"labels/{name}", spare) for name in TEXT_COLUMNS if name not in absent}
-                if not absent and file.attrs["checksum"] != _checksum(columns, labels):
+                version = _format(path, file.attrs)
+                names = migration.stored_columns(version)
+                columns = {name: _read(file, f"records/{name}", spare) for name in names}
+                labels = {name: _read(file, f"labels/{name}", spare) for name in TEXT_COLUMNS if name in names}
+                if migration.has_checksum(version) and file.attrs["checksum"] != _checksum(columns, labels):
                     raise ValueError("its values do not match its checksum")
-        defaults = Table.of([Record("", "", "")])
-        columns |= {name: defaults.columns[name].repeat(len(columns["id"])) for name in absent}
-        labels |= {name: defaults.labels[name].copy() for name in absent if name in TEXT_COLUMNS}
+        migration.add_missing_columns(columns, labels)
         _check_columns(columns, labels)
     except InputError:
         raise
@@ -81,7 +81,7 @@ def read(path: Path, spare: int = 0) -> Table:
         raise InputError(f"cannot read records {path}: {error.strerror}") from error
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError) as error:
         raise InputError(f"record file {path} is damaged: {error}") from error
-    return Table(columns, labels)
+    return migration.current_table(Table(columns, labels))
 
 
 def _format(path: Path, attributes: Any) -> int:

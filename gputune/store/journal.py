@@ -13,6 +13,7 @@ from typing import IO
 from gputune.core.errors import InputError
 from gputune.core.files import open_like, sync_folder
 from gputune.store.hdf5 import FORMAT
+from gputune.store.migration import current_record
 from gputune.store.record import Record
 
 
@@ -52,7 +53,7 @@ def read(path: Path) -> list[Record]:
         entry = json.loads(payload)
         if entry["format"] > FORMAT:
             raise InputError(f"{path} has record format {entry['format']}, newer than this gputune's; upgrade gputune")
-        records += [Record(**values) for values in entry["records"]]
+        records += [current_record(Record(**values)) for values in entry["records"]]
     return records
 
 

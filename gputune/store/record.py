@@ -58,7 +58,6 @@ class Record:
 
 
 COLUMNS: dict[str, Any] = {column.name: column.type for column in fields(Record)}
-SINCE_FORMAT_2 = ("samples", "networks", "flops", "bytes")  # older files read as if these had their defaults
 TEXT_COLUMNS = tuple(name for name, kind in COLUMNS.items() if kind is str)
 # Times compare only within one value of these.
 SERIES_COLUMNS = ("workload", "device", "evidence", "template", "cache")

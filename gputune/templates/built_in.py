@@ -13,7 +13,6 @@ from gputune.core.ranges import Range
 from gputune.core.space import Config, Space
 from gputune.core.target import Target
 from gputune.core.workload import Tolerance, Workload
-from gputune.templates.released import is_as_released, is_released_template
 from gputune.templates.tunable import Case, Tunable
 
 HOST_BYTES = 2**30
@@ -49,8 +48,6 @@ class BuiltInKernel(Tunable):
     def is_unchanged(self, template: str, config: Config) -> bool:
         if (variant := self.variants.get(config.get("variant", ""))) is None:
             return False
-        if is_released_template(template):
-            return is_as_released(self.workload, variant.name)
         return f"{variant.name}={variant.fingerprint}" in template.split()
 
     def space(self) -> Space:

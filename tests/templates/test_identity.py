@@ -1,19 +1,15 @@
 """What renames a kernel or restarts a budget, and what does not. Files of the first release keep serving."""
 
-import json
-import re
 import shutil
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from draws import VARIANTS
 from support import ADD, DENSE, ROOT, Scale, assert_close, built_in, column, random_inputs
 
 import gputune as gt
-from gputune.core.activation import ACTIVATIONS
 from gputune.core.target import TARGETS
-from gputune.templates import released, source
+from gputune.templates import source
 from gputune.templates.cores.simt import SimtCore
 from gputune.templates.ops.dense.gemv import Gemv
 from gputune.templates.user import UserKernel
@@ -25,7 +21,6 @@ CLASSIFIER = gt.Dense((1, 4), (3, 4), bias=True)
 
 def forget():
     source.expand.cache_clear()
-    released.spread_fingerprint.cache_clear()
 
 
 @pytest.fixture
@@ -100,12 +95,6 @@ def test_a_new_default_or_value_of_a_knob_changes_nothing(monkeypatch):
     assert prints(CLASSIFIER) == before
 
 
-def test_a_changed_activation_restarts_only_its_own_released_records(monkeypatch):
-    monkeypatch.setitem(ACTIVATIONS, "gelu", replace(ACTIVATIONS["gelu"], cuda="-v"))
-    adds = [replace(ADD, activation=name) for name in ("relu", "gelu")]
-    assert [released.is_as_released(add, "elementwise") for add in adds] == [True, False]
-
-
 def test_a_changed_grid_restarts_its_variant_and_no_other(records, monkeypatch):
     kept = sum('"simt"' in config for config in column(records, "config")[-8:])
     assert counted(records, CLASSIFIER) == 8 > kept > 0
@@ -139,31 +128,6 @@ def test_a_comment_restarts_nothing_and_an_edit_leaves_what_was_tuned(records, e
     assert result.new_trials == 2 and result.tasks[0].config == match.config
 
 
-def test_carrying_records_over_happens_once_and_merges_cleanly(tmp_path, cli):
-    records, other = (shutil.copy(RELEASED / "records.h5", tmp_path / name) for name in ("one.h5", "other.h5"))
-
-    def shown():
-        """Without the rates, which a format 1 file lacks until a run adds them."""
-        return [
-            line for line in cli("show", records, "--json")[1].splitlines() if not re.search('"(gflops|gbps)"', line)
-        ]
-
-    before, rows = shown(), len(column(records, "id"))
-    for path in (records, records, other):
-        assert gt.tune(gt.Task(ADD, 2, "add"), path, 3, runner="offline").new_trials == 0
-    gt.merge([other], records)
-    assert sum(kind != "names" for kind in column(records, "kind")) == rows + 3
-    assert shown() == before and len(before) > 10
-    rates = {task["name"]: task["gbps"] for task in json.loads(cli("show", records, "--json")[1])["tasks"]}
-    assert rates["add"] > 0
-
-
-@pytest.mark.parametrize(("op", "variant"), [pair for pair in VARIANTS if pair in released.FINGERPRINTS])
-def test_which_variants_are_as_released(op, variant):
-    """A kernel that is changed on purpose leaves this list, and its users' trials start afresh."""
-    assert released.spread_fingerprint(op, variant) == released.FINGERPRINTS[op, variant]
-
-
 def test_a_users_template_keeps_its_released_fingerprint():
     assert UserKernel(Scale("right"), TARGETS["v100"]).fingerprint == "956858bda056f784"
 
@@ -179,14 +143,6 @@ def test_the_released_samples_export_and_run_as_they_were_tuned(tmp_path):
             match, inputs = lib.lookup(workload), random_inputs(workload)
             assert (match.found, match.template_changed) == ("exact", workload is DENSE)
             assert_close(lib.bind(workload)(*inputs.values()), workload.reference(inputs))
-
-
-def test_released_records_resume_where_the_kernel_is_the_same_and_else_seed_the_search(tmp_path):
-    path = shutil.copy(RELEASED / "records.h5", tmp_path)
-    expected = [task["config"] for task in json.loads((RELEASED / "expected.json").read_text())["tasks"][:2]]
-    add, dense = (gt.tune(workload, path, 3, runner="offline") for workload in (ADD, DENSE))
-    assert (add.new_trials, dense.new_trials, add.tasks[0].config) == (0, 3, expected[0])
-    assert expected[1] in [json.loads(config) for config in column(path, "config")[-3:]]
 
 
 @pytest.mark.filterwarnings("error::gputune.UntunedWarning")
