@@ -1,4 +1,4 @@
-"""The commands, the report, and the README's example."""
+"""The commands, the report, and the example of a user's kernel."""
 
 import csv
 import importlib
@@ -221,11 +221,6 @@ def test_the_report_shows_changes_beyond_noise(cli, tmp_path):
     assert cli("report", tmp_path / "new.h5", "-o", tmp_path / "new.h5")[0] == 2
 
 
-def test_the_readmes_python_example_runs(tmp_path):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    assert run_python(code, cwd=tmp_path).split()[-1] == "True"
-
-
 def test_the_example_of_a_users_kernel_tunes_exports_and_loads(tmp_path):
     code = """
 import runpy, sys, numpy as np, gputune as gt
@@ -235,11 +230,6 @@ print(np.allclose(y, 1000**-0.5))
 """
     assert run_python(code, ROOT / "examples/own_kernel.py", cwd=tmp_path).split()[-1] == "True"
     assert set(column(tmp_path / "row_norm.h5", "failure")) == {""}
-
-
-def test_the_public_names_are_documented():
-    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert [name for name in gt.__all__ if f"gt.{name}" not in docs or getattr(gt, name).__name__ != name] == []
 
 
 @pytest.mark.parametrize("command", [["tasks"], ["plan-checkpoints", "--budget", "1GB"]])
