@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gputune.core.ranges import Formula, size_name
+from gputune.core.target import Target
 from gputune.exports.model_files import PLAN
 from gputune.exports.replacing import MANIFEST, PROBES
+from gputune.store.migration import current_template
 
 
 def migrated(files: Mapping[str, bytes]) -> Mapping[str, bytes]:
@@ -15,7 +17,9 @@ def migrated(files: Mapping[str, bytes]) -> Mapping[str, bytes]:
     manifest = json.loads(files[MANIFEST])
     if manifest["format"] > 2:
         return files
-    manifest["kernels"] = [{"stock_seconds": None, **kernel} for kernel in manifest["kernels"]]
+    for kernel in manifest["kernels"]:
+        kernel.setdefault("stock_seconds", None)
+        kernel["template"] = current_template(kernel["workload"], Target(**manifest["hardware"]), kernel["template"])
     changed = {MANIFEST: manifest}
     if "model" in manifest:
         plan = changed[PLAN] = json.loads(files[PLAN])

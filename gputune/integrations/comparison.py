@@ -127,7 +127,7 @@ class Comparison:
         def near(node: Any) -> Any:
             return node.all_input_nodes if node > min(sources, default=node) else ()
 
-        def theirs() -> None:
+        def theirs() -> list[Any]:
             @functools.cache
             def value(node: Any) -> Any:
                 if not follows(node):
@@ -135,8 +135,7 @@ class Comparison:
                 args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
                 return node.target(*args, **kwargs)
 
-            for name in results:
-                value(traced.owners[name])
+            return [value(traced.owners[name]) for name in results]
 
         return faster_in_pytorch(gpu, functools.partial(region, self._sizes, *inputs), theirs)
 

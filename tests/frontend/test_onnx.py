@@ -6,7 +6,8 @@ import pytest
 from support import assert_close, built_in, to_device
 
 import gputune as gt
-from gputune.library.planning import Network
+from gputune.library.choice import Chooser
+from gputune.library.planning import OnnxNetwork, Options
 from gputune.plan.generated import OPERATORS
 from gputune.runtime.execution import Execution
 from gputune.runtime.model import Model
@@ -240,12 +241,13 @@ def test_a_plan_is_plain_data_and_repacks_ahead(tmp_path):
     net = Builder(x=[1, 4, 6, 6], w=[4, 4, 1, 1])
     path = net.save(tmp_path / "m.onnx", net.Conv(net.Tanh(net.Conv("x", net.random(4, 4, 3, 3), pads=[1] * 4)), "w"))
 
-    def obtain(workload, is_task):
-        operator = built_in(workload)
-        return operator.render(operator.default() | {"variant": "simt_repacked"})
+    class Repacking(Chooser):
+        def obtain(self, workload, config, is_task):
+            operator = built_in(workload)
+            return workload.name, operator.render(operator.default() | {"variant": "simt_repacked"})
 
     loader = gt.load(None, "offline")._loader
-    plan = pickle.loads(pickle.dumps(Network(loader, path, None, None, None).plan({}, obtain)))
+    plan = pickle.loads(pickle.dumps(OnnxNetwork(path, Options((), None)).plan({}, Repacking(loader))))
     # A constant weight is repacked once, and one that is an input on every run.
     assert len(plan.setup) == len(plan.packed) == 1
     assert [launch.once for _, launch in plan.launches()] == [False, False, True, False]

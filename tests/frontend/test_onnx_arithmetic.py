@@ -10,9 +10,7 @@ import gputune as gt
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
-from onnx_models import Builder, onnx_runtime  # noqa: E402
-
-from gputune.frontend.onnx.model import OnnxModel  # noqa: E402
+from onnx_models import Builder, onnx_runtime, read_graph  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 
@@ -86,7 +84,7 @@ MODES = [{"nearest_mode": mode} for mode in ("round_prefer_floor", "round_prefer
 
 def differing_from_onnx_runtime(net, outputs, tmp_path):
     """On constants, which take the tables that kernels take, and need no compiler."""
-    graph = OnnxModel(path := net.save(tmp_path / "m.onnx", *outputs)).graph({})
+    graph = read_graph(path := net.save(tmp_path / "m.onnx", *outputs))
     pairs = zip(outputs.values(), map(graph.constants.get, graph.outputs), onnx_runtime(path, {}), strict=True)
     return [case for case, got, want in pairs if got.shape != want.shape or not np.allclose(got, want, atol=1e-3)]
 

@@ -9,10 +9,9 @@ from gputune.plan.generated import OPERATORS
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
-from onnx_models import Builder  # noqa: E402
+from onnx_models import Builder, read_graph  # noqa: E402
 
 from gputune.frontend.onnx.lowering import LOWERED  # noqa: E402
-from gputune.frontend.onnx.model import OnnxModel  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 
@@ -155,8 +154,8 @@ def test_each_operator_has_a_case(tmp_path):
 def test_constants_and_inputs_give_the_same(cases, dtype, opset, tmp_path):
     model_of(cases, dtype, opset, tmp_path / "constants.onnx", True)
     inputs, names = model_of(cases, dtype, opset, tmp_path / "inputs.onnx", False)
-    graph = OnnxModel(tmp_path / "constants.onnx").graph({})
-    types = OnnxModel(tmp_path / "inputs.onnx").graph({})
+    graph = read_graph(tmp_path / "constants.onnx")
+    types = read_graph(tmp_path / "inputs.onnx")
     [rest] = gt.load(None, "offline").model(tmp_path / "inputs.onnx").run(inputs)
     wrong = []
     for name, output in zip(names, graph.outputs, strict=True):

@@ -5,19 +5,18 @@ import pytest
 
 import gputune as gt
 from gputune.core.errors import InputError
-from gputune.frontend.onnx.model import OnnxModel
 from gputune.graph.passes.fusion import fuse
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
-from onnx_models import Builder, onnx_runtime
+from onnx_models import Builder, onnx_runtime, read_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 
 
 def by_reference(path, x):
     """A model of one layer, by its workload's arithmetic and with no kernel."""
-    graph = OnnxModel(path).graph({})
+    graph = read_graph(path)
     (layer,) = fuse(graph)
     workload, parameters = layer.workload(graph), layer.parameters(graph)
     y = workload.operate(x.reshape(workload.input), parameters["w"]) + parameters["bias"][:, None, None]

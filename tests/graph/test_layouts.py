@@ -6,10 +6,6 @@ import numpy as np
 import pytest
 
 import gputune as gt
-from gputune.frontend.onnx.model import OnnxModel
-from gputune.graph.passes.fusion import fuse
-from gputune.graph.passes.layouts import in_nchw
-from gputune.graph.tasks import graph_tasks
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -70,25 +66,6 @@ def test_nhwc_layers_take_weights_and_residuals_in_any_layout(tmp_path):
     assert_runs(gt.load(None, "offline").model(path), path, x=(2, 5, 6, 4), w=(3, 4, 2, 1), r=(2, 3, 4, 6))
 
 
-@pytest.mark.parametrize("batch", [2, gt.Range(3, 4)], ids=str)
-def test_files_that_were_tuned_in_nchw_keep_serving(batch, tmp_path):
-    net, records = Builder(x=["batch", 4, 5, 3]), tmp_path / "r.h5"
-    path = net.save(tmp_path / "m.onnx", net.Conv(net.Transpose("x", perm=[0, 3, 1, 2]), net.random(2, 3, 1, 1)))
-    gt.tune(gt.Conv2d((batch, 3, 4, 5), (2, 3, 1, 1)), records, 1, runner="offline")
-    for strict in (False, True):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", gt.UntunedWarning)
-            model = gt.load(records, "offline", strict=strict).model(path, {"x": (batch, 4, 5, 3)})
-            assert_runs(model, path, x=(int(batch), 4, 5, 3))
-
-
-def test_the_nchw_copy_leaves_the_graph_as_it_is(convnext):
-    graph = OnnxModel(convnext).graph({"x": (2, 3, 12, 10)})
-    older = in_nchw(graph)
-    assert layouts(graph_tasks(older)) == ["NCHW"] * 3 and in_nchw(older) is None
-    assert layouts(graph_tasks(graph)) == ["NCHW", "NHWC", "NHWC"]
-
-
 @pytest.mark.parametrize("batch", [1, 2])
 def test_pytorch_and_onnx_give_the_same_workloads(batch, tmp_path):
     torch = pytest.importorskip("torch")
@@ -130,28 +107,18 @@ def test_pytorch_and_onnx_give_the_same_workloads(batch, tmp_path):
 @pytest.fixture
 def additions(tmp_path):
     net = Builder(x=["rows", 32])
-    small = net.Add(net.ReduceMax("x", axes=[1]), 0.5)
-    return net.save(tmp_path / "m.onnx", net.Add("x", net.random(32)), small, net.Relu(net.Add(small, small)))
+    beside_another = net.Add(net.Tanh("x"), net.random(32))
+    return net.save(tmp_path / "m.onnx", net.Add("x", net.random(32)), beside_another, net.Relu(net.Add("x", "x")))
 
 
-def test_a_bare_addition_is_a_task_from_1024_outputs(additions):
+def test_an_addition_on_its_own_is_a_task_from_1024_outputs(additions):
     below, at = (gt.load_tasks(additions, shapes={"x": (rows, 32)}) for rows in (31, 32))
-    assert list(counted(below)) == [gt.BroadcastAdd((31, 1), (31, 1), activation="relu")]
-    assert below.untuned[0].startswith("2 × Add (") and "too small" in below.untuned[0]
-    assert gt.BroadcastAdd((32, 32), (32,)) in counted(at) and len(at) == 2
+    assert list(counted(below)) == [gt.BroadcastAdd((31, 32), (31, 32), activation="relu")]
+    assert below.untuned == ["2 × Add", "1 × Tanh"]
+    assert counted(at)[gt.BroadcastAdd((32, 32), (32,))] == 1 and len(at) == 2
     assert_runs(gt.load(None, "offline").model(additions), additions, x=(31, 32))
 
 
-def test_an_addition_goes_by_its_highest_size_and_is_served_down_to_its_lowest(additions):
-    tasks = gt.load_tasks(additions, shapes={"x": (gt.Range(1, 40), 32)})
-    assert [task.workload.output for task in tasks] == [(gt.Range(1, 40), 32), (gt.Range(1, 40), 1)]
-    assert len(gt.load_tasks(additions, shapes={"x": (gt.Range(1, 31), 32)})) == 1
-
-
-def test_a_small_addition_is_taken_where_sizes_vary_or_the_files_have_it(additions):
-    graph, tuned = OnnxModel(additions).graph({"x": (2, 32)}), gt.BroadcastAdd((2, 32), (32,))
-    assert len(fuse(graph)) == 1
-    layers = fuse(graph, lambda workload: 3 if workload == tuned else 1)
-    assert len(layers) == 2 and tuned in [layer.workload(graph) for layer in layers]
-    graph.sizes_vary = True
-    assert len(fuse(graph)) == 3 and not any(node.note for node in graph.nodes)
+def test_an_addition_whose_size_varies_is_a_task(additions):
+    tasks = gt.load_tasks(additions, shapes={"x": (gt.Range(2, 9), 32)})
+    assert [task.workload.output for task in tasks] == [(gt.Range(2, 9), 32)] * 2

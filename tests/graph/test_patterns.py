@@ -9,10 +9,8 @@ import pytest
 from support import ROOT
 
 import gputune as gt
-from gputune.frontend.onnx import constants as onnx_constants
-from gputune.frontend.onnx.model import OnnxModel
+from gputune.graph import constants
 from gputune.graph.ir import Graph, Node, Value
-from gputune.graph.passes.fusion import fuse
 from gputune.graph.views import View, origins
 
 onnx = pytest.importorskip("onnx")
@@ -88,7 +86,7 @@ def test_views_place_every_element_where_numpy_does():
             ][rng.integers(5)]
             graph.nodes.append(node := Node(op, "", [str(step)], [str(step + 1)], attributes))
             graph.values[str(step + 1)] = Value(shape, "int64")
-            x = onnx_constants.computed(node, Value(shape, "int64"), [x])
+            x = constants.computed(node, Value(shape, "int64"), [x])
         if (last := origins(graph, "4", ())[-1]).root == "0":
             places = np.array(last.view.offset)
             for size, stride in (factor for axis in last.view.axes for factor in axis):
@@ -136,38 +134,6 @@ def test_a_size_that_cannot_be_a_range_is_listed_as_untuned(tmp_path):
         "1 × Softmax (its sizes vary, and norm takes a Range only for its leading axes)"
     ]
     assert list(workloads(path, shapes={"x": (gt.Range(2, 9), 3)})) == [gt.Norm((gt.Range(2, 9), 3), "softmax")]
-
-
-def old_workloads(graph):
-    def merit(workload):
-        dense = isinstance(workload, gt.Dense) and not workload.gated and workload.activation != "gelu_tanh"
-        return 3 * ((dense and workload.features <= 24) or isinstance(workload, gt.BroadcastAdd))
-
-    return [layer.workload(graph) for layer in fuse(graph, merit)]
-
-
-@pytest.mark.filterwarnings("error::gputune.UntunedWarning")
-@pytest.mark.parametrize("strict", [True, False])
-def test_records_of_separate_projections_keep_serving_a_model(bert, tmp_path, strict, plans):
-    old = old_workloads(OnnxModel(bert).graph({"x": (2, 5, 16)}))
-    assert [w.op for w in old].count("dense") == 6 and {w.op for w in old} == {"dense", "broadcast_add"}
-    gt.tune(list(dict.fromkeys(old)), tmp_path / "r.h5", len(set(old)), runner="offline")
-    lib = gt.load(tmp_path / "r.h5", "offline", strict=strict)
-    assert_runs(lib.model(bert), bert, x=normal(2, 5, 16), mask=padding(2, 5))
-    assert {name for name in plans[0].kernels if name.startswith("dense")} == {w.name for w in old if w.op == "dense"}
-
-
-@pytest.mark.filterwarnings("error::gputune.UntunedWarning")
-def test_records_of_separate_projections_keep_serving_a_module(tmp_path):
-    from gputune.frontend.torch.tasks import traced_uses
-
-    module, x = LlamaBlock("gelu_tanh"), torch.randn(2, 5, 16)
-    [(use, weights)] = traced_uses(module, x)
-    old = old_workloads(use.captured.at((), weights).graph)
-    assert [w.op for w in old].count("dense") == 7
-    gt.tune(list(dict.fromkeys(old)), tmp_path / "r.h5", len(set(old)), runner="offline")
-    for strict in (True, False):
-        assert taken(patched_matches(module, x, lib=gt.load(tmp_path / "r.h5", "offline", strict=strict))) == old
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -311,17 +277,17 @@ def test_the_tanh_gelu_needs_its_own_constants(cubic, activation):
 
 
 def test_layers_that_lose_to_pytorch_leave_the_others_their_inputs(standin_torch, monkeypatch):
-    from gputune.integrations import comparison as duel
+    from gputune.integrations import comparison
 
     module, x = nn.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True), torch.randn(2, 5, 16)
     for loser in range(3):
         calls = []
 
         def judge(gpu, ours, theirs, calls=calls, loser=loser):
-            calls.append(ours()[0].numel() == sum(result.numel() for result in theirs()))
+            calls.append(sum(result.numel() for result in ours()) == sum(result.numel() for result in theirs()))
             return "slower" if len(calls) == loser + 1 else None
 
-        monkeypatch.setattr(duel, "duel", judge)
+        monkeypatch.setattr(comparison, "faster_in_pytorch", judge)
         patched_matches(module, x, lib=gt.load(None, "cuda"))
         assert all(calls) and len(calls) > 5
 

@@ -18,7 +18,7 @@ from gputune.backend.cache import load_library
 from gputune.backend.host import device
 from gputune.exports.folder import read_folder
 from gputune.library.checks.verdicts import code_digest
-from gputune.plan.plan import value_of
+from gputune.plan.plan import values_of
 
 DATA = Path(__file__).parents[1] / "data"
 SANITIZERS = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -70,7 +70,7 @@ class CModel:
         lengths = {length for shape in shapes for length in shape}
         for sizes in itertools.product(lengths, repeat=len(self.plan.sizes)):
             route = self.plan.route(sizes)
-            if route and shapes == [tuple(value_of(n, sizes) for n in each) for each in route.shapes[: len(shapes)]]:
+            if route and shapes == [values_of(each, sizes) for each in route.shapes[: len(shapes)]]:
                 return sizes
         raise ValueError(f"the model takes no inputs of the shapes {shapes}")
 
@@ -142,9 +142,7 @@ def serve(folder, work, requests):
             return error.read_text()
         shapes = plan.route(values).shapes[len(plan.inputs) :]
         return [
-            np.fromfile(place / f"thread{thread}_output{at}.bin", port.dtype).reshape(
-                [value_of(n, values) for n in shape]
-            )
+            np.fromfile(place / f"thread{thread}_output{at}.bin", port.dtype).reshape(values_of(shape, values))
             for at, (port, shape) in enumerate(zip(plan.outputs, shapes, strict=True))
         ]
 

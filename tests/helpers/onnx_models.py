@@ -7,6 +7,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from gputune.core.symbols import Scope
+from gputune.frontend.onnx.model import OnnxModel
+
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 
 
@@ -108,3 +111,8 @@ def most_live_bytes(plan, sizes=()):
                     lives.append(latest[place])
                 latest[place][2] = step
     return max(sum(size for size, first, last, _ in lives if first <= step <= last) for _, step, _, _ in lives)
+
+
+def read_graph(path, **shapes):
+    model = OnnxModel(path)
+    return model.graph(model.input_shapes(shapes), Scope())

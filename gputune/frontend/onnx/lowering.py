@@ -182,8 +182,7 @@ class Lowering(Builder):
         if (
             node.op not in SHAPES
             or None in shapes
-            or any(self.read.intersection(node.outputs[1:]))
-            and node.op != "Split"
+            or (any(self.read.intersection(node.outputs[1:])) and node.op != "Split")
         ):
             _fix(sizes)
             return values

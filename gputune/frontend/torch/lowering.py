@@ -167,7 +167,7 @@ class Traced(Builder):
         ):
             self._constant.add(node)
             return self.constant(as_numpy(torch, self._tensor(node).cpu()))
-        if op not in TRANSLATIONS and PARTS not in node.meta or mutates(node):
+        if (op not in TRANSLATIONS and PARTS not in node.meta) or mutates(node):
             raise ValueError(f"this {op or node.op} is not supported")
         tensors = [
             x for x in tree_leaves([value, *(source.meta.get("val") for source in sources)]) if not is_symbolic(x)
@@ -176,7 +176,10 @@ class Traced(Builder):
             raise ValueError("its shapes depend on the data, or its types are not supported")
         if {x.device for x in tensors} != {self._device or tensors[0].device}:
             raise ValueError(f"the library's kernels run on {self._device}, but it runs on {tensors[0].device}")
-        if any(0 in (self._value(x).shape or ()) for x in (tensors[:1] if op == "cat" else tensors)):
+        # A cache starts as an empty tensor, and a batch norm's further results are empty.
+        if any(
+            0 in (self._value(x).shape or ()) for x in (tensors[:1] if op == "cat" or "batch_norm" in op else tensors)
+        ):
             raise ValueError("it has an empty tensor")
         if PARTS in node.meta:
             result = self._inlined(node.meta[PARTS], node)
