@@ -11,10 +11,9 @@ import runpy
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 TESTS = Path(__file__).parents[2] / "tests"
 NAME = "a stand-in for a V100, whose times are made up"
@@ -56,17 +55,9 @@ def install_torch() -> None:
         def elapsed_time(self, end: "Event") -> float:
             return cupy.cuda.get_elapsed_time(self, end) or 1e4  # PyTorch's own operators take no time here
 
-    @contextlib.contextmanager
-    def graph(recording: Any) -> Iterator[None]:
-        """Like PyTorch's, it keeps the memory that its launches were given."""
-        address_of = torch.Tensor.data_ptr
-        keeping = mock.patch.object(torch.Tensor, "data_ptr", lambda x: recording.pool.append(x) or address_of(x))
-        with torch_gpu.graph(recording), keeping:
-            yield
-
     torch_gpu.install(setattr)
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self: self
-    torch.cuda.Event, torch.cuda.graph, torch.cuda.synchronize = Event, graph, lambda: None
+    torch.cuda.Event, torch.cuda.synchronize = Event, lambda: None
     # Dynamo traces nothing under the clock that torch_gpu's streams bring, so a warm-up stays on the current one.
     torch.cuda.Stream = lambda: None
     torch.cuda.stream = lambda stream: torch_gpu.stream(stream) if stream else contextlib.nullcontext()

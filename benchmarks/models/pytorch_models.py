@@ -5,21 +5,22 @@ Needs torchvision and transformers, and downloads three models. Images are small
 
 import argparse
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torchvision
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch_models import pytorchs_operators
 
 import gputune as gt
 from gputune.library.first_use import Gate
+from gputune.runtime.execution import Execution
 
 SIDE, TOKENS = 64, 8
-# These move no data.
-VIEWS = ("view", "reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "slice", "select", "narrow")
-VIEWS += ("as_strided", "alias", "detach", "split", "split_with_sizes", "_unsafe_view", "unbind", "lift_fresh")
 
 
 def image_model(make: Callable[[], Any]) -> tuple[Any, Any]:
@@ -53,21 +54,15 @@ MODELS = {
 }
 
 
-def profiled(module: Any, x: Any) -> tuple[Any, int, int, int]:
-    """The result; the FLOPs that PyTorch's profiler counts in its own operators; and the calls of its and of ours."""
+def profiled(module: Any, x: Any) -> tuple[Any, int, list[str]]:
+    """The result, and the FLOPs and the names of the operators that PyTorch ran."""
     activities = [torch.profiler.ProfilerActivity.CPU]
     with sdpa_kernel(SDPBackend.MATH):  # whose products the profiler can count
         module(x)
         with torch.profiler.profile(activities=activities, with_flops=True) as profile:
             y = module(x)
-    calls = [
-        event.name
-        for event in profile.events()
-        if "::" in event.name and "::" not in getattr(event.cpu_parent, "name", "") and event.name[6:] not in VIEWS
-    ]
-    ours = calls.count("gputune::kernel")
     flops = sum(event.flops or 0 for event in profile.events())
-    return (y if isinstance(y, torch.Tensor) else y[0]).float(), flops, len(calls) - ours, ours
+    return (y if isinstance(y, torch.Tensor) else y[0]).float(), flops, pytorchs_operators(profile.events())
 
 
 def compare(name: str) -> None:
@@ -75,12 +70,22 @@ def compare(name: str) -> None:
     torch.compiler.reset()
     (module, x), lib = MODELS[name](), gt.load(None, "offline")
     torch.backends.mha.set_fastpath_enabled(False)  # which hides its products from the profiler
-    expected, all_flops, *_ = profiled(module, x)
+    expected, all_flops, eager = profiled(module, x)
     torch.backends.mha.set_fastpath_enabled(True)
-    for way, made in (("compile", torch.compile(module, backend=lib.backend)), ("patch", lib.patch(module))):
-        y, flops, theirs, ours = profiled(made, x)
+    for way, made in (
+        ("compile", torch.compile(module, backend=lib.backend)),
+        ("frozen", lib.patch(module, freeze=True)),
+    ):
+        with mock.patch.object(Execution, "run", autospec=True, side_effect=Execution.run) as run:
+            y, flops, left = profiled(made, x)
+        calls = [call.args for call in run.call_args_list[run.call_count // 2 :]]
+        launches = sum(len(list(execution.plan.launches(sizes))) for execution, sizes, _ in calls)
         error = (y - expected).abs().max() / expected.abs().max()
-        print(f"| {name} | {way} | {error:.1e} | {1 - flops / all_flops:.2%} | {ours} of {ours + theirs} |", flush=True)
+        shares = f"{1 - flops / all_flops:.2%} | {len(eager) - len(left)} of {len(eager)}"
+        print(
+            f"| {name} | {way} | {error:.1e} | {shares} | {len(calls)} | {launches} | {dict(Counter(left))} |",
+            flush=True,
+        )
 
 
 def generate(name: str) -> None:
@@ -103,7 +108,11 @@ def main() -> None:
     parser.add_argument("--generate", nargs="*", choices=("distilgpt2", "smollm2"), default=["distilgpt2"])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", gt.UntunedWarning)
-    print("| model | way | error, of the largest output | our FLOPs | our calls |\n" + "| --- " * 5 + "|")
+    print(
+        "| model | way | error, of the largest output | our FLOPs | our operators | regions | launches | left |\n"
+        + "| --- " * 8
+        + "|"
+    )
     for name in arguments.models:
         compare(name)
     for name in arguments.generate:

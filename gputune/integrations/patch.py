@@ -148,7 +148,7 @@ class _View:
 def _view_class(base: Any) -> Any:
     @functools.wraps(base.forward)  # generate() reads its signature
     def forward(self: _View, *args: Any, **kwargs: Any) -> Any:
-        return self._gputune_run(self._gputune_plain.forward, args, kwargs)
+        return self._gputune_run(types.MethodType(base.forward, self._gputune_plain), args, kwargs)
 
     members = {"__module__": base.__module__, "__slots__": ("_gputune_plain", "_gputune_patch"), "forward": forward}
     if hasattr(base, "get_compiled_call"):  # with a static cache, generate() would turn to PyTorch's own compiler

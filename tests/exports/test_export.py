@@ -66,7 +66,7 @@ def assert_runs_from_manifest(folder):
 def test_each_kernel_runs_from_the_manifest_and_source_alone(folder, caplog):
     assert_runs_from_manifest(folder)
     written = manifest(folder)
-    assert (written["format"], written["target"], written["arch"]) == (1, "v100", "sm_70")
+    assert (written["format"], written["target"], written["arch"]) == (3, "v100", "sm_70")
     assert {k["name"]: k["layers"] for k in written["kernels"]} == {t.workload.name: [t.name] for t in TASKS}
     assert all(k["evidence"] == "estimated" and "-ftz=true" in k["flags"] for k in written["kernels"])
     [old] = {tuple(k["launches"][0]) for k in manifest(ROOT / "tests/data/format1/export")["kernels"]}

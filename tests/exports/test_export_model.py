@@ -97,7 +97,7 @@ def test_the_command_passes_on_the_models_options(records, tmp_path, cli):
     command = ("export", records, "-o", tmp_path / "export")
     status, said, _ = cli(*command, "--model", path, "--weight-bits", 8, "--group", 32, "--json")
     [dense] = [kernel["workload"] for kernel in json.loads(said)["kernels"] if kernel["workload"]["op"] == "dense"]
-    assert (status, json.loads(said)["format"], dense["weight_bits"], dense["group"]) == (0, 2, 8, 32)
+    assert (status, json.loads(said)["format"], dense["weight_bits"], dense["group"]) == (0, 3, 8, 32)
     for options, flag in ((["--model", path, "--batch", 2], "--batch"), (["--shape", "x=2x64"], "--shape")):
         status, _, errors = cli(*command, *options)
         assert status == 2 and f"{flag} does not apply" in errors

@@ -23,7 +23,7 @@ from gputune.plan.plan import Call, Place, Plan, Port, Route
 
 ODD = 'a "%s"??/ */ \\ é prefix'
 TABLE, BIAS = np.random.default_rng(0).standard_normal((2, 10, 8), np.float32)
-N = ((1, (0,)),)
+N = "size0"
 SOURCE = """
 #define KERNEL extern "C" __global__ void
 #define I (blockIdx.x * 8 + threadIdx.x)
@@ -67,13 +67,13 @@ def make_plan():
     table, bias, packed = Place("weight", 0, 320), Place("weight", 1, 320), Place("packed", 0, 320)
     fault, counter = Place("zeroed", 16, 16), Place("zeroed", 32, 16)
     last = (Call("few", (rows, bias, other, counter, y), (N,)), Call("many", (rows, bias, y), (N,)))
-    shapes = ((N,), (N, ((8, ()),)), ((), ((2, (0, 0)), (-1, ()))))
+    shapes = ((N,), (N, 8), (0, ("+", ("floor", ("*", ("*", N, N), 4), 2), -1)))
     return Plan(
         sizes=((ODD, 0, 8),),
         inputs=(Port(ODD, "int64", 64),),
         outputs=(Port("y", "float32", 256), Port("nothing", "bfloat16", 0)),
         routes=(
-            Route(((0, 0),), (*shapes[:2], ((), ())), (), 0),
+            Route(((0, 0),), (*shapes[:2], (0, 0)), (), 0),
             Route(((1, 5),), shapes, ((Call("lookup", (ids, None, packed, fault, rows), (N,)),), last), 576),
             Route(((6, 8),), shapes, ((Call("lookup", (ids, bias, other, fault, rows), (N,), True),), last), 576),
         ),

@@ -6,6 +6,7 @@ import pytest
 from support import assert_close, built_in, to_device
 
 import gputune as gt
+from gputune.backend.gpu import Gpu
 from gputune.library.choice import Chooser
 from gputune.library.planning import OnnxNetwork, Options
 from gputune.plan.generated import OPERATORS
@@ -75,8 +76,8 @@ def test_on_a_gpu_each_run_replays_one_graph(cnn, cuda, monkeypatch):
     model = gt.load(None, "cuda").model(cnn, {"x": (2, 3, 13, 13)})
     inputs = [np.random.default_rng(seed).standard_normal((2, 3, 13, 13), np.float32) for seed in (0, 1)]
     model.run({"x": inputs[1]})
-    monkeypatch.setattr(Execution, "_launch", None)
-    monkeypatch.setattr(Execution, "prepared", None)
+    monkeypatch.setattr(Execution, "_launch_each", None)
+    monkeypatch.setattr(Gpu, "graph", None)
     outputs = [model.run({"x": to_device("cuda", x)})[1] for x in inputs]
     for x, y in zip(inputs, outputs, strict=True):
         assert type(y) is not np.ndarray
@@ -92,10 +93,10 @@ def test_attention_and_spelt_out_activations(runner, tmp_path):
     path = net.save(tmp_path / "m.onnx", net.Mul(net.Sigmoid(x), x))
     assert [task.workload for task in gt.load_tasks(path)] == [
         gt.Dense((2, 5, 8), (24, 8), bias=True),
-        gt.Dense((2, 5, 8), (6, 8), activation="gelu"),
-        gt.Dense((2, 5, 6), (4, 6), activation="silu"),
         gt.Attention((2, 1, 5, 8), (2, 1, 5, 8), scale=1.0, layout="joined"),
         gt.Norm((2, 5, 8), residual=True),
+        gt.Dense((2, 5, 8), (6, 8), activation="gelu"),
+        gt.Dense((2, 5, 6), (4, 6), activation="silu"),
     ]
     assert_matches(gt.load(None, runner), path, x=(2, 5, 8))
 
@@ -139,7 +140,16 @@ def test_the_packages_own_cases_of_tuned_operators(op, tmp_path):
 @pytest.mark.parametrize("half", [0, 1])
 def test_a_case_of_the_package_for_each_generated_operator(half, tmp_path):
     """benchmarks/models/onnx_node_cases.py runs them all."""
-    without_one = {"Activation", "CastLike", "ConstantOfShape", "Range", "Expm1", "Log1p"}  # that can run by itself
+    without_one = {
+        "Activation",
+        "CastLike",
+        "ConstantOfShape",
+        "Range",
+        "Expm1",
+        "Log1p",
+        "Rsqrt",
+        "Sizes",
+    }  # that can run by itself
     for op in sorted(OPERATORS.keys() - without_one)[half::2]:
         verdicts = (verdict(case, tmp_path / "m.onnx") for case in reversed(cases_of(op)))
         assert next((pair for pair in verdicts if pair[0] != "refused"), None) == ("right", ""), op

@@ -94,17 +94,15 @@ class Decoder(nn.Module):
         return self.linear(self.longer(x + (self.line(x) + self.shift)))
 
 
-@pytest.mark.filterwarnings("ignore:Using padding", "ignore:gputune leaves")
-def test_1d_and_transposed_convolutions_come_last_and_run_only_where_tuned(tmp_path):
-    module, x, path = Decoder(), torch.randn(2, 2, 6, 6), tmp_path / "r.h5"
-    tasks = gt.load_tasks(module, example_inputs=x)
-    assert [task.workload.op for task in tasks] == ["broadcast_add"] * 2 + ["dense"] + ["conv2d"] * 3
-    for count, convolutions, additions in ((3, 0, 2), (6, 3, 1)):
-        gt.tune(tasks[:count], path, count, runner="offline")
-        patched = gt.load(path, "offline", strict=True).patch(module)
-        assert_same(patched(x), module, x)
-        taken = [layer.workload.op for layer in patched.layers if layer.taken]
-        assert (taken.count("conv2d"), taken.count("broadcast_add")) == (convolutions, additions)
+@pytest.mark.filterwarnings("ignore:Using padding")
+@pytest.mark.parametrize("freeze", [False, True])
+def test_1d_and_transposed_convolutions_are_layers(freeze):
+    module, x = Decoder(), torch.randn(2, 2, 6, 6)
+    patched = gt.load(None, "offline").patch(module, freeze=freeze)
+    assert_same(patched(x), module, x)
+    tasks = [task.workload for task in gt.load_tasks(module, example_inputs=x)]
+    assert [layer.workload for layer in patched.layers if layer.taken] == tasks
+    assert [workload.op for workload in tasks] == ["conv2d"] * 3 + ["dense"]
 
 
 class Awkward(nn.Module):
@@ -130,8 +128,8 @@ def test_what_is_left_to_pytorch_is_listed_with_the_reason():
     x, other = torch.randn(2, 1, 4, 6, 6)
     for inputs in ((x, x), (x, other), (torch.cat([x, other]), other)):
         assert_same(patched(*inputs), module, *inputs)
-    left = {layer.name: layer.reason for layer in patched.layers if not layer.taken and "too small" not in layer.reason}
-    assert left.keys() == {"line", "wide"} and "no float32 kernel" in left["line"] and "float64" in left["wide"]
+    left = {layer.name: layer.reason for layer in patched.layers if not layer.taken}
+    assert left.keys() == {"wide"} and "float64" in left["wide"]
 
 
 def test_a_layer_stays_with_the_vendor_where_the_records_show_it_faster(tmp_path):
@@ -174,18 +172,21 @@ def broadcasts(self, x):
 @pytest.mark.parametrize("function", [remembers, overwrites, broadcasts])
 def test_clones_that_matter_and_odd_biases_are_kept(function):
     module = Around(function)
-    patched = gt.load(None, "offline").patch(module)
+    patched = gt.load(None, "offline").patch(copy.deepcopy(module))
     for x in torch.randn(2, 2, 8):
         with torch.no_grad():
             torch.testing.assert_close(patched(x.clone()), module(x.clone()), rtol=1e-4, atol=1e-4)
 
 
-def test_a_tiny_scale_is_not_folded_into_float16_weights():
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_tiny_scale_is_not_folded_into_float16_weights(freeze):
     module = Around(lambda self, x: self.linear(x) * self.state[0], 512).half()
     module.state.fill_(1e-6)
     x = 1000 * torch.randn(2, 512).half()
     with torch.no_grad():
-        torch.testing.assert_close(gt.load(None, "offline").patch(module)(x), module(x), rtol=1e-2, atol=1e-6)
+        torch.testing.assert_close(
+            gt.load(None, "offline").patch(module, freeze=freeze)(x), module(x), rtol=1e-2, atol=1e-6
+        )
 
 
 def test_calls_follow_autocast_and_take_any_argument():

@@ -139,7 +139,7 @@ def model_of(cases, dtype, opset, path, constant):
 
 def test_each_operator_has_a_case(tmp_path):
     _, names = model_of(float_cases, np.float32, NEWEST, tmp_path / "m.onnx", True)
-    supported = {op for op in (*OPERATORS, *LOWERED) if onnx.defs.has(op)}
+    supported = {op for op in (*OPERATORS, *LOWERED, "Shape", "Size") if onnx.defs.has(op)}
     assert {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node if node.output[0] in names} == supported
 
 

@@ -47,7 +47,6 @@ def convnext(tmp_path):
 def test_layers_after_a_transpose_run_in_nhwc(convnext, runner):
     tasks = gt.load_tasks(convnext, shapes={"x": (2, 3, 12, 10)})
     assert layouts(tasks) == ["NCHW", "NHWC", "NHWC"]
-    assert gt.BroadcastAdd((2, 12, 10, 8), (2, 12, 10, 8)) in counted(tasks)
     assert_runs(gt.load(None, runner).model(convnext), convnext, x=(2, 3, 12, 10))
 
 

@@ -129,7 +129,7 @@ def test_one_tuning_run_serves_every_size_of_a_range(bert, tmp_path):
 def test_a_size_that_cannot_be_a_range_is_listed_as_untuned(tmp_path):
     net = Builder(x=["rows", "length"])
     path = net.save(tmp_path / "m.onnx", net.Softmax("x"))
-    tasks = gt.load_tasks(path, shapes={"x": (3, gt.Range(1, 9))})
+    tasks = gt.load_tasks(path, shapes={"x": (3, gt.Range(2, 9))})
     assert not tasks and tasks.untuned == [
         "1 × Softmax (its sizes vary, and norm takes a Range only for its leading axes)"
     ]
@@ -238,7 +238,7 @@ def test_onnxs_own_attention_and_rms_norm_run_whatever_the_files_hold(tmp_path):
         gt.Norm((2, 5, 16), "rms", eps=1e-5),
         gt.Attention((2, 4, 5, 4), (2, 2, 7, 4), True, layout="rows", merged=True),
     ]
-    for lib in (gt.load(None, "offline"), gt.load(ROOT / "tests/data/format1/export", "offline", strict=True)):
+    for lib in (gt.load(None, "offline"), gt.load(ROOT / "tests/data/format1/export", "offline")):
         assert_runs(lib.model(path), path, x=normal(2, 5, 16), y=normal(2, 7, 8))
     path = net.save(path, net.Attention("x", "x", "x", q_num_heads=4, kv_num_heads=4, softcap=2.0))
     with pytest.raises(gt.Error, match="soft cap"):

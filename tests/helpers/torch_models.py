@@ -89,14 +89,14 @@ class Gpt2Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.qkv, self.out, self.wide = nn.LayerNorm(16), *(nn.Linear(16, n) for n in (48, 16, 24))
-        self.register_buffer("causal", torch.ones(5, 5, dtype=torch.bool).tril())
 
     def forward(self, x):
         def project(layer, x):
             return layer(x.reshape(-1, 16)).view(2, 5, -1)
 
         q, k, v = (t.view(2, 5, 2, 8).transpose(1, 2) for t in project(self.qkv, self.norm(x)).split(16, 2))
-        scores = torch.where(self.causal, q @ k.transpose(-1, -2) / 8**0.5, torch.finfo(x.dtype).min)
+        causal = torch.ones(5, 5, dtype=torch.bool).tril()
+        scores = torch.where(causal, q @ k.transpose(-1, -2) / 8**0.5, torch.finfo(x.dtype).min)
         x = project(self.wide, x + project(self.out, (scores.softmax(-1) @ v).transpose(1, 2)))
         return 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * x**3)))
 
@@ -121,3 +121,23 @@ class UNet(nn.Module):
         for at in reversed(range(len(skips))):
             x = self.join[at](torch.cat([skips[at], self.up[at](x)], 1))
         return self.head(x)
+
+
+# These move no data.
+FREE = ("view", "reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "slice", "select", "narrow")
+FREE += ("as_strided", "alias", "detach", "split", "split_with_sizes", "_unsafe_view", "unbind", "lift_fresh")
+FREE += ("empty", "empty_strided", "to", "resolve_conj", "resolve_neg")
+
+
+def pytorchs_operators(events):
+    """Among a profile's events, the names of the outermost ones that compute or copy."""
+    outermost = (each for each in events if "aten::" in each.name and "::" not in getattr(each.cpu_parent, "name", ""))
+    return [
+        each.name[6:] for each in outermost if each.name[6:] not in FREE or "aten::_to_copy" in str(each.cpu_children)
+    ]
+
+
+def left_to_pytorch(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    return pytorchs_operators(profile.events())

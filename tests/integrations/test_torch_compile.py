@@ -14,6 +14,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.nn import functional  # noqa: E402
+from torch_models import left_to_pytorch  # noqa: E402
 
 from gputune.frontend.torch import calls as torch_calls  # noqa: E402
 from gputune.frontend.torch.fast_paths import _attention  # noqa: E402
@@ -44,12 +45,6 @@ def loads(monkeypatch):
 
 def close(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-
-
-def kernel_calls(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        call()
-    return sum(event.name == "gputune::kernel" for event in profile.events())
 
 
 def small_cnn():
@@ -99,13 +94,13 @@ def test_the_back_end_shares_the_weights_and_follows_their_changes(lib, way):
         lambda: net.load_state_dict(small_cnn().state_dict()),
         lambda: setattr(net[0].weight, "data", torch.randn(4, 3, 3, 3)),
         lambda: setattr(net[0], "bias", nn.Parameter(torch.randn(4))),
-        lambda: net[4].weight.data.mul_(3),  # which is used where it lies
+        lambda: net[4].weight.data.mul_(3),
         *[lambda: net[1].running_mean.add_(1)] * 4,
     ]
     for change in changes:
         change()
         close(compiled(x), net(x))
-    assert kernel_calls(lambda: compiled(x)) >= 2
+    assert not left_to_pytorch(lambda: compiled(x))
     other = small_cnn()
     close(torch.compile(other, backend=lib.backend)(x), other(x))
 
@@ -135,7 +130,7 @@ def test_generating_compiles_no_more_for_more_tokens_and_its_tasks_can_be_tuned(
     tasks = gt.load_tasks(patched)
     assert gt.Dense((gt.Range(1, 3), 16), (32, 16), bias=True) in [task.workload for task in tasks]
     assert [task.workload.key[2] for task in tasks if task.workload.op == "attention"] == [3, gt.Range(4, 16)]
-    assert {task.count for task in tasks} == {1} and tasks[0].name == "q"
+    assert {task.count for task in tasks} == {1} and tasks[1].name == "q"
     gt.tune(tasks, tmp_path / "r.h5", sum(len(task.workload.pieces()) for task in tasks), runner="offline")
     tuned = gt.load(tmp_path / "r.h5", "offline", strict=True).patch(net)
     close(tuned.generate(ids, 14), net.generate(ids, 14))
@@ -207,7 +202,7 @@ class Counting(nn.Module):
 
 def test_a_patched_module_keeps_state_hooks_types_and_autocast(lib):
     net, x, seen = Counting(), 100 * torch.rand(2, 8), []
-    patched = lib.patch(net, x)
+    patched = lib.patch(copy.deepcopy(net), x)
     assert patched.step == 0 and patched.layers[0].name == "linear"
     for gain in (2, 2.0):
         torch.testing.assert_close(patched(x, gain), net(x, gain), rtol=1e-4, atol=0)
@@ -224,15 +219,16 @@ def test_a_patched_module_behaves_as_the_module_did(lib):
     net, x = small_cnn(), torch.randn(2, 3, 4, 4)
     patched = lib.patch(net, x)
     assert isinstance(patched, nn.Sequential) and list(patched.state_dict()) == list(net.state_dict())
-    assert not {each.data_ptr() for each in patched.parameters()} & {each.data_ptr() for each in net.parameters()}
+    assert list(map(id, patched.parameters())) == list(map(id, net.parameters())) and patched[0] is patched[0]
     torch.save(patched, saved := io.BytesIO())
-    copies = [copy.deepcopy(patched), torch.load(io.BytesIO(saved.getvalue()), weights_only=False), lib.patch(patched)]
+    copies = [copy.deepcopy(patched), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)]
+    before = net(x)
     patched.load_state_dict((other := small_cnn()).state_dict())
     with torch.enable_grad():
         assert not patched(x.clone().requires_grad_()).requires_grad
-    close(patched(x), other(x))
+    close([patched(x), lib.patch(patched)(x), net(x)], [other(x)] * 3)
     for each in copies:
-        close(each(x), net(x))
+        close(each(x), before)
         assert [layer.taken for layer in each.layers] == [True, True]
     assert patched.half() is patched
     torch.testing.assert_close(patched(x.half()), other(x).half(), rtol=1e-2, atol=1e-2)
@@ -255,7 +251,7 @@ def _fused_step(net, x):
 
 
 @pytest.mark.parametrize("change", [_through_data, _calibrate, _fused_step])
-def test_writes_that_pytorch_does_not_count_reach_the_folded_weights(lib, change):
+def test_writes_that_pytorch_does_not_count_are_seen(lib, change):
     net, x = small_cnn(), torch.randn(2, 3, 4, 4)
     compiled = torch.compile(net, backend=lib.backend)
     before = compiled(x)
@@ -269,9 +265,9 @@ def test_a_slice_of_a_patched_module_and_a_wrapped_forward_compute_their_own(lib
     patched = lib.patch(net, x)
     close(patched[:3](x), net[:3](x))
     close(copy.deepcopy(patched[:3])(x), net[:3](x))
-    forward = patched.forward
+    forward, before = patched.forward, net(x)
     patched.forward = lambda x: forward(x) + 1
-    close(patched(x), net(x) + 1)
+    close(patched(x), before + 1)
 
 
 class Broken(nn.Module):
@@ -306,8 +302,9 @@ def test_a_patched_module_inside_another_is_traced_with_it(lib):
     close(torch.compile(outer, backend=lib.backend, fullgraph=True)(x), outer(x))
 
 
-def test_moving_a_patched_module_frees_its_old_weights(lib):
-    patched = lib.patch(nn.Sequential(nn.Linear(8, 8)))
+@pytest.mark.parametrize("freeze", [False, True])
+def test_moving_a_patched_module_frees_its_old_weights(lib, freeze):
+    patched = lib.patch(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), freeze=freeze)
     patched(torch.randn(2, 8))
     old = StorageWeakRef(patched[0].weight.untyped_storage())
     patched.double()

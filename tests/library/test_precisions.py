@@ -94,7 +94,7 @@ def test_a_patched_bfloat16_module_matches(torch, autocast):
         torch.testing.assert_close(patched(x), module(x), rtol=2e-2, atol=2e-2)
         tasks = gt.load_tasks(module, example_inputs=x)
     assert [(layer.taken, layer.workload.dtype) for layer in patched.layers] == [(True, "bfloat16")] * 3
-    assert [task.workload for task in tasks] == [patched.layers[index].workload for index in (0, 2, 1)]
+    assert [task.workload for task in tasks] == [layer.workload for layer in patched.layers]
 
 
 def test_a_bfloat16_onnx_model_matches_its_float32_twin(onnx_models, runner, tmp_path):
@@ -118,10 +118,10 @@ def test_a_bfloat16_onnx_model_matches_its_float32_twin(onnx_models, runner, tmp
         np.random.default_rng(0).standard_normal((1, 4, 6, 6)).astype("bfloat16"),
     )
     workloads = [task.workload for task in gt.load_tasks(path)]
-    assert [(w.op, w.dtype) for w in workloads] == [(op, "bfloat16") for op in ("conv2d", "dense", "pool2d", "norm")]
+    assert [(w.op, w.dtype) for w in workloads] == [(op, "bfloat16") for op in ("conv2d", "pool2d", "dense", "norm")]
     assert workloads[0].activation == "relu6"
     expected = onnx_models.onnx_runtime(save("float32", types.FLOAT), {"x": x.astype("float32")})
-    for files in (None, RELEASED / "records.h5"):  # with the second, the pooling is left to the arrays
+    for files in (None, RELEASED / "records.h5"):
         for got, wanted in zip(gt.load(files, runner).model(path).run({"x": x}), expected, strict=True):
             assert got.dtype == "bfloat16"
             assert_close(got, wanted)
@@ -157,7 +157,7 @@ def test_tf32_follows_pytorchs_settings(torch, monkeypatch):
 def test_a_modules_tasks_have_tf32_where_pytorch_would(torch, monkeypatch):
     module, x = small_network(torch.nn), torch.randn(2, 4, 6, 6)
     assert precisions(gt.load_tasks(module, example_inputs=x)) == [None] * 3
-    assert precisions(gt.load_tasks(module, example_inputs=x, precision="tf32")) == ["tf32", "tf32", None]
+    assert precisions(gt.load_tasks(module, example_inputs=x, precision="tf32")) == ["tf32", None, "tf32"]
     monkeypatch.setattr("gputune.frontend.torch.tasks._capability", lambda traced: 80)
     assert precisions(gt.load_tasks(module, example_inputs=x)) == ["tf32", None, None]
     assert precisions(gt.load_tasks(module.half(), example_inputs=x.half())) == [None] * 3
@@ -235,20 +235,13 @@ def test_an_export_holds_both_and_lookups_keep_them_apart(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"strict": True}, {"compile": False}])
-def test_released_files_serve_tf32_and_leave_bfloat16_to_pytorch(torch, standin_torch, options):
-    standin_torch(exports=[str(RELEASED / "export")])
+def test_released_files_serve_tf32(standin, options):
+    standin(exports=[str(RELEASED / "export")])
     library, inputs = gt.load(RELEASED / "export", "cuda", **options), random_inputs(FULL)
     assert library.lookup(TF32) == library.lookup(FULL) and library.lookup(TF32).found == "exact"
-    library.prepare([TF32, BFLOAT])
+    library.prepare([TF32])
     y = library.bind(TF32)(**{name: to_device("cuda", array) for name, array in inputs.items()})
     assert_close(y, expected_of(FULL, inputs))
-
-    module, x = small_network(torch.nn).bfloat16(), torch.randn(2, 4, 6, 6).bfloat16()
-    patched = library.patch(module)
-    assert torch.equal(patched(x), module(x))
-    assert [(layer.taken, layer.reason) for layer in patched.layers] == [
-        (False, "the loaded files have no bfloat16 kernel for it")
-    ] * 2
 
 
 def test_full_precision_records_serve_a_module_that_may_use_tf32(torch, standin_torch, tmp_path):

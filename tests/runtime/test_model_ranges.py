@@ -31,11 +31,32 @@ def test_positions_and_shapes_are_computed_at_each_run(runner, tmp_path):
     assert_matches(model, path, (3, 40, 4), (1, 2, 4), (2, 17, 4), (1, 33, 4), (3, 40, 4))
 
 
-def test_sizes_that_no_formula_gives_are_compiled_one_by_one(tmp_path, caplog):
+def test_a_quotient_of_a_size_is_a_size(tmp_path, plans):
     net = Builder(x=["length"])
     path = net.save(tmp_path / "m.onnx", net.Neg(net.Slice("x", [0], [999], [0], [3])))
-    assert_matches(gt.load(None, "offline").model(path, {"x": (gt.Range(2, 60),)}), path, (60,), (7,))
-    assert "Each size of the model is compiled when it first runs" in caplog.text
+    assert_matches(gt.load(None, "offline").model(path, {"x": (gt.Range(4, 60),)}), path, (60,), (7,), (4,), (59,))
+    assert [len(plan.routes) for plan in plans] == [1]
+
+
+def test_a_size_that_kernels_cannot_read_is_compiled_for_each_value(tmp_path, caplog):
+    net = Builder(x=[1, 2, "height", 3])
+    path = net.save(tmp_path / "m.onnx", net.Conv("x", net.random(2, 2, 1, 1)))
+    model = gt.load(None, "offline").model(path, {"x": (1, 2, gt.Range(2, 60), 3)})
+    assert_matches(model, path, (1, 2, 60, 3), (1, 2, 7, 3))
+    assert "compiled when it first runs" in caplog.text and "one value of height" in caplog.text
+
+
+@pytest.mark.parametrize(("window", "is_causal"), [(40, True), (39, False)])
+def test_a_mask_is_causal_only_if_it_is_at_every_size(window, is_causal, tmp_path):
+    net = Builder(x=["length", 8])
+    at = net.Range(np.int64(0), length_of(net), np.int64(1))
+    behind = net.Sub(net.Unsqueeze(at, [1]), at)
+    seen = net.And(net.GreaterOrEqual(behind, np.int64(0)), net.Less(behind, np.int64(window)))
+    scores = net.Where(seen, net.MatMul("x", net.Transpose("x")), -np.inf)
+    path, shapes = net.save(tmp_path / "m.onnx", net.MatMul(net.Softmax(scores), "x")), {"x": (gt.Range(33, 40), 8)}
+    [task] = gt.load_tasks(path, shapes=shapes)
+    assert (task.workload.causal, task.workload.mask is None) == (is_causal, is_causal)
+    assert_matches(gt.load(None, "offline").model(path, shapes), path, (40, 8), (33, 8))
 
 
 def test_a_limit_inside_a_range_is_not_missed(tmp_path):
@@ -97,7 +118,7 @@ def test_sizes_that_were_tuned_one_by_one_serve_a_short_range(tmp_path):
         lambda net, n: net.Sub(net.Div(n, [64]), net.Div(net.Sub(n, [1]), [64])),
     ],
 )
-def test_a_shape_that_changes_between_the_samples_is_right(start, tmp_path):
+def test_a_shape_that_changes_at_a_few_sizes_is_right(start, tmp_path):
     net = Builder(x=["n", 2])
     path = net.save(tmp_path / "net.onnx", net.Slice("x", start(net, net.Shape("x", end=1)), [100], [0]))
     model = gt.load(None, "offline").model(path, {"x": (gt.Range(2, 77), 2)})

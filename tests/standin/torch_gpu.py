@@ -107,8 +107,8 @@ def install(replace, available=False):
         if type(tensor) in (torch.Tensor, torch.nn.Parameter):
             [storage] = _storages(tensor)
             whole = tensor.untyped_storage()
-            _memory.register(whole.data_ptr(), whole.nbytes(), lambda: not storage.expired())
-            if (recording := getattr(_state, "graph", None)) and storage in recording.own:
+            is_new = _memory.register(whole.data_ptr(), whole.nbytes(), lambda: not storage.expired())
+            if (recording := getattr(_state, "graph", None)) and (is_new or storage in recording.own):
                 recording.pool.append(tensor)
         return address
 

@@ -236,7 +236,7 @@ def test_c_launches_an_export_with_its_scalars_and_constants(tmp_path):
     source = "__constant__ float shift;\n" + SAXPY.replace("a * x[i]", "a * x[i] + shift")
     tuned(saxpy(tmp_path, source, blocks=[64], constants={"shift": np.float32(0)}), tmp_path / "r.h5")
     gt.export(tmp_path / "r.h5", folder := tmp_path / "out")
-    assert json.loads((folder / "manifest.json").read_text())["format"] == 2
+    assert json.loads((folder / "manifest.json").read_text())["format"] == 3
     gcc = ["gcc", "-std=c99", f"-isystem{cuda_include()}", f"-I{folder}"]
     strict = ["-Wall", "-Wextra", "-pedantic", "-Werror", "-c", folder / "gputune.c", "-o", tmp_path / "g.o"]
     subprocess.run([*gcc, *strict], check=True)

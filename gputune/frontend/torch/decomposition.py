@@ -14,11 +14,11 @@ PARTS = "gputune_parts"  # in a node's `meta`: a module of its input nodes that 
 DECOMPOSED = frozenset(
     """
     addcdiv addcmul adaptive_avg_pool1d adaptive_max_pool1d avg_pool1d baddbmm celu channel_shuffle cosine_similarity
-    diff dot einsum elu glu group_norm hardshrink instance_norm isfinite lerp linalg_norm linalg_vector_norm
-    log_sigmoid max_pool1d mv nan_to_num native_group_norm norm outer pixel_shuffle pixel_unshuffle prelu
-    repeat_interleave roll selu softplus softshrink square stack std std_mean take_along_dim tensordot threshold tile
-    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d var_mean _weight_norm
+    diff dot einsum elu glu hardshrink isfinite lerp linalg_norm linalg_vector_norm log_sigmoid max_pool1d mv nan_to_num
+    norm outer pixel_shuffle pixel_unshuffle prelu repeat_interleave roll selu softplus softshrink square stack std
+    take_along_dim tensordot threshold tile upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _weight_norm
     """.split()  # noqa: SIM905
 )
 
@@ -35,6 +35,7 @@ def attach_decompositions(graph: Any) -> None:
         trace = make_fx(compute, _decompositions(), "symbolic", _allow_non_fake_inputs=True)
         with contextlib.suppress(RuntimeError, AssertionError, TypeError), torch.no_grad():  # it stays with PyTorch
             node.meta[PARTS] = trace(*(source.meta.get("val") for source in node.all_input_nodes))
+            node.meta[PARTS].graph.eliminate_dead_code()
 
 
 @functools.cache

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import io
 import logging
-import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,13 +15,14 @@ from torch.utils import _pytree as pytree
 from gputune.core.errors import InputError, shown
 from gputune.core.ranges import Range
 from gputune.core.shapes import Shape, whole_numbers
-from gputune.core.symbols import Bounds, Scope
+from gputune.core.symbols import Scope, hinted, varies
 from gputune.frontend.input_sizes import InputSizes
 from gputune.frontend.torch.calls import rehearsal
 from gputune.frontend.torch.decomposition import attach_decompositions
 from gputune.frontend.torch.lowering import Traced
-from gputune.frontend.torch.sizes import is_symbolic
+from gputune.frontend.torch.sizes import adopt_guards
 from gputune.graph.ir import Graph
+from gputune.graph.operators import Dims
 
 LOGGERS = ("torch", "torch.export", "torch.fx.experimental.symbolic_shapes")
 MESSAGE_LINES = 6  # of PyTorch's, which goes on to advise on its own API
@@ -41,10 +41,11 @@ class ExportedModule:
         self.output_names = self._flat.output_names  # known once it has been traced
 
     def graph(self, scope: Scope) -> Graph:
-        """Traced anew for the scope's bounds, as PyTorch takes a size that varies to be other than 1."""
+        """Traced anew for each scope, as the module's code may take another path there."""
+        shapes = list(self.sizes.shapes(scope.sizes).values())
         try:
             with torch.no_grad(), _quiet():
-                program = self._traced(scope.box)
+                program = self._traced(shapes)
         except InputError:
             raise
         except Exception as error:  # the exporter raises many kinds
@@ -57,11 +58,7 @@ class ExportedModule:
                 )
         ports = list(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
         inputs = [node for node, spec in ports if spec.kind == InputKind.USER_INPUT]
-        pairs = (
-            zip(node.meta["val"].shape, shape, strict=True)
-            for node, shape in zip(inputs, self.sizes.shapes(scope.sizes).values(), strict=True)
-        )
-        symbols = {theirs.node.expr: ours for axes in pairs for theirs, ours in axes if is_symbolic(theirs)}
+        symbols = adopt_guards([node.meta["val"] for node in inputs], shapes)
         weights = {node: tensors[spec.target] for node, spec in ports if node not in inputs}
         traced = Traced(program.graph_module, scope, symbols, weights)
         results = zip(program.graph.output_node().args[0], signature.output_specs, strict=True)
@@ -70,17 +67,9 @@ class ExportedModule:
         traced.graph.nodes = [node for node in traced.graph.nodes if not node.op.startswith("_assert")]
         return traced.graph
 
-    def _traced(self, bounds: Bounds) -> Any:
-        dims = [
-            torch.export.Dim(re.sub(r"\W", "_", label), min=low, max=high) if low < high else low
-            for label, (low, high) in zip(self.sizes.labels, bounds, strict=True)
-        ]
-        axes = tuple(
-            {at: dim for at, dim in enumerate(shape) if not isinstance(dim, int)}
-            for shape in self.sizes.shapes(dims).values()
-        )
-        shapes = self.sizes.shapes([low for low, _ in bounds]).values()
-        inputs = tuple(map(_resized, self._flat.examples.values(), shapes))
+    def _traced(self, shapes: Sequence[Dims]) -> Any:
+        axes = tuple({at: torch.export.Dim.AUTO for at, size in enumerate(shape) if varies(size)} for shape in shapes)
+        inputs = tuple(map(_resized, self._flat.examples.values(), ([*map(hinted, shape)] for shape in shapes)))
         program = torch.export.export(self._flat, inputs, dynamic_shapes=(axes,) if any(axes) else None, strict=False)
         program = program.run_decompositions({})
         attach_decompositions(program.graph)
@@ -139,7 +128,7 @@ def _checked(shapes: Any, examples: Mapping[str, Any]) -> dict[str, Shape]:
     return given
 
 
-def _resized(example: Any, shape: Shape) -> Any:
+def _resized(example: Any, shape: Sequence[int]) -> Any:
     """Cut or repeated, and a tensor of its own, or tracing would take two for one input."""
     x, is_last = example, example.ndim == 4 and example.stride(1) == 1 < example.stride(3)
     for axis, count in enumerate(shape):

@@ -78,7 +78,14 @@ def translates(names: str) -> Callable[[Translation], Translation]:
 
 
 def op_name(node: Any) -> str:
-    return str(getattr(node.target, "overloadpacket", node.target).__name__) if node.op == "call_function" else ""
+    """Outside ATen it has its namespace, as another library's operator may have the name of one of ATen's."""
+    if node.op != "call_function":
+        return ""
+    name, namespace = (
+        getattr(node.target, "overloadpacket", node.target).__name__,
+        getattr(node.target, "namespace", ""),
+    )
+    return str(name if namespace == "aten" or name == "getitem" else f"{namespace or 'python'}::{name}")
 
 
 def dtype_of(dtype: Any) -> str:
@@ -114,7 +121,7 @@ translates("mul")(lambda c: c.apply("And" if c.type == "bool" else "Mul", c.x, c
 translates("pow")(lambda c: c.apply("Pow", c.x, c.exponent))
 translates("remainder fmod")(lambda c: c.apply("Mod", c.x, c.other, fmod=c.op == "fmod"))
 translates("maximum minimum")(lambda c: c.apply(c.op[:3].title(), c.x, c.other))
-translates("_to_copy to type_as convert_element_type")(lambda c: c.operand(c.x))
+translates("_to_copy to type_as prims::convert_element_type")(lambda c: c.operand(c.x))
 translates("copy")(lambda c: c.to.expanded(c.operand(c.src), c.shape))
 translates("masked_fill")(lambda c: c.to.emit("Where", c.mask, c.operand(c.value), c.x, dtype=c.type))
 translates("where")(lambda c: c.to.emit("Where", c.x, c.operand(c.self), c.operand(c.other), dtype=c.type))
@@ -309,14 +316,17 @@ def _extreme(c: Call) -> Any:
     return places if c.op.startswith("arg") else [values, places] if c.results[1:] else values
 
 
-@translates("var")
-def _variance(c: Call) -> str:
+@translates("var var_mean")
+def _variance(c: Call) -> Any:
     to, x, axes = c.to, c.to.cast(c.x, "float32" if c.type in NARROW else c.type), _axes(c)
     correction = c.given.get("unbiased", 1 if c.correction is None else c.correction)
     require(correction == int(correction), "with a whole correction")
     count = max(0, math.prod(c.shape_of(x)[axis] for axis in axes) - int(correction))
-    squares = to.emit("ReduceSumSquare", to.emit("Sub", x, to.emit("ReduceMean", x, axes=axes)), axes=axes)
-    return to.reshaped(c.operand(to.emit("Div", squares, c.operand(count, to.graph.values[x].dtype))), c.shape)
+    mean = to.emit("ReduceMean", x, axes=axes)
+    squares = to.emit("ReduceSumSquare", to.emit("Sub", x, mean), axes=axes)
+    variance = to.emit("Div", squares, c.operand(count, to.graph.values[x].dtype))
+    results = [to.reshaped(c.operand(each), c.shape) for each in (variance, mean)]
+    return results if c.op == "var_mean" else results[0]
 
 
 translates("cumsum")(lambda c: c.apply("CumSum", c.x, axis=c.dim))
@@ -331,6 +341,17 @@ def _norm(c: Call) -> str:
     if c.op == "rms_norm":
         return c.to.emit("RMSNormalization", c.x, c.weight or "", dtype=c.type, **settings)
     return c.to.emit("LayerNormalization", c.x, c.weight or "", c.bias or "", dtype=c.type, **settings)
+
+
+@translates("group_norm instance_norm")
+def _group_norm(c: Call) -> str:
+    require(not c.running_mean, "with no running statistics")
+    groups, wide = c.num_groups or c.shape[1], "float32" if c.type in NARROW else c.type
+    x = c.to.reshaped(c.to.cast(c.x, wide), (c.shape[0], groups, math.prod(c.shape[1:]) // groups))
+    x = c.to.reshaped(c.to.emit("LayerNormalization", x, epsilon=c.eps), c.shape)
+    for op, name in (("Mul", c.weight), ("Add", c.bias)):
+        x = c.to.emit(op, x, c.to.reshaped(c.to.cast(name, wide), (c.shape[1], *[1] * len(c.shape[2:])))) if name else x
+    return c.operand(x)
 
 
 @translates("batch_norm _native_batch_norm_legit_no_training")
@@ -380,10 +401,9 @@ def _convolution(c: Call) -> str:
     require(len(c.shape) == int(c.op[-2]) + 2, "on batches")
     op = "ConvTranspose" if "transpose" in c.op else "Conv"
     result = c.to.emit(op, c.x, c.weight, c.bias or "", group=c.groups, **_window(c, len(c.shape) - 2))
-    if not c.to.graph.is_weight(result) or result in c.to.graph.weights:
-        node = c.to.graph.nodes.pop()
-        c.to.convolution(node)
-        c.to.graph.nodes.append(node)
+    if result not in c.to.graph.constants:
+        c.to.convolution(node := c.to.graph.nodes.pop())
+        c.to.graph.nodes.append(node)  # after those that rearrange its weight
     return result
 
 

@@ -1,5 +1,6 @@
 """A traced graph's symbolic sizes, and the same expressions in a Scope of ours."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -9,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 
+from gputune.core.errors import InputError
 from gputune.core.symbols import Bounds, Dim, same
 
 Sizes = tuple[int, ...]  # a value for each of a graph's symbols
@@ -18,7 +20,14 @@ ROOMIEST, FEW_ELEMENTS = 2**12, 2**22
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"Add": lambda *terms: sum(terms), "Mul": lambda *factors: math.prod(factors), "Min": min, "Max": max},
     **{"FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv, "Mod": operator.mod, "PythonMod": operator.mod},
-    **{"Pow": operator.pow, "PowByNatural": operator.pow, "Equality": same},
+    **{"Pow": operator.pow, "PowByNatural": operator.pow, "Not": operator.not_},
+    **{
+        "LessThan": operator.le,
+        "StrictLessThan": operator.lt,
+        "GreaterThan": operator.ge,
+        "StrictGreaterThan": operator.gt,
+    },
+    **{"Equality": same, "Unequality": lambda a, b: not same(a, b), "And": lambda *a: all(a), "Or": lambda *a: any(a)},
 }
 
 
@@ -80,9 +89,31 @@ def converter(symbols: Mapping[Any, Dim]) -> Callable[[Any], Any]:
             raise DependsOnData
         if expr.is_Symbol:
             return symbols[expr]
-        if type(expr).__name__ in FUNCTIONS and all(part.is_integer for part in expr.args):
+        if type(expr).__name__ in FUNCTIONS and all(
+            part.is_Boolean or part.is_Relational or part.is_integer for part in expr.args
+        ):
             return FUNCTIONS[type(expr).__name__](*map(converted, expr.args))
         value = expr.xreplace({symbol: sympy.Integer(int(symbols[symbol])) for symbol in expr.free_symbols})
         return int(value) if value.is_Integer else bool(value) if value.is_Boolean else float(value)
 
-    return lambda number: converted(number.node.expr) if is_symbolic(number) else number
+    def convert(number: Any) -> Any:
+        number = number.node.expr if is_symbolic(number) else number
+        return converted(number) if isinstance(number, sympy.Basic) else number
+
+    return convert
+
+
+def adopt_guards(tensors: Sequence[Any], shapes: Sequence[Sequence[Dim]]) -> dict[Any, Dim]:
+    """Pairs the symbols of traced inputs with our sizes, and makes each of PyTorch's assumptions a guard of ours."""
+    pairs = [pair for x, shape in zip(tensors, shapes, strict=True) for pair in zip(x.shape, shape, strict=True)]
+    symbols = {theirs.node.expr: ours for theirs, ours in pairs if is_symbolic(theirs) and theirs.node.expr.is_Symbol}
+    convert = converter(symbols)
+    holding = [same(convert(theirs), ours) for theirs, ours in pairs]
+    for environment in {theirs.node.shape_env for theirs, _ in pairs if is_symbolic(theirs)}:
+        asserted = [each for group in environment.deferred_runtime_asserts.values() for each in group]
+        for assumption in (environment.replace(each.expr) for each in (*environment.guards, *asserted)):
+            with contextlib.suppress(DependsOnData):
+                holding.append(convert(assumption))
+    if not all(holding):
+        raise InputError("the module's own checks refuse the highest of these sizes")
+    return symbols

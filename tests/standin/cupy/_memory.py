@@ -9,11 +9,12 @@ _allocations = {}  # by address: their bytes, and a function that says whether t
 
 
 def register(address, nbytes, alive):
-    """For each allocation whose address has been handed out."""
-    if address not in _allocations or not _allocations[address][1]():
+    """For each allocation whose address has been handed out. Says whether it is new."""
+    if is_new := address not in _allocations or not _allocations[address][1]():
         for gone in [start for start, (_, exists) in list(_allocations.items()) if not exists()]:
             _allocations.pop(gone, None)
         _allocations[address] = nbytes, alive
+    return is_new
 
 
 def _allocation(address):
