@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 import gputune as gt
 from benchmarks.gpu import standin
@@ -23,14 +23,12 @@ TOKENS, WARM_UP = 60, 10
 
 def llama(width: int, layers: int) -> Any:
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=96, num_hidden_layers=layers, **sizes)
-    ).eval()
+    return LlamaForCausalLM(LlamaConfig(vocab_size=96, num_hidden_layers=layers, **sizes)).eval()
 
 
 def token_seconds(model: Any) -> float:
     """The median, while the cache grows."""
-    cache, ids, times = transformers.DynamicCache(), torch.ones(1, 4, dtype=torch.long), []
+    cache, ids, times = DynamicCache(), torch.ones(1, 4, dtype=torch.long), []
     for _ in range(TOKENS):
         started = time.perf_counter()
         model(ids, past_key_values=cache)
@@ -49,11 +47,12 @@ def tensor_bytes() -> int:
 
 @torch.no_grad()
 def main() -> None:
-    warnings.simplefilter("ignore", gt.UntunedWarning)
+    warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         configure, address_of = standin.install(Path(scratch)), torch.Tensor.data_ptr
         standin.install_torch()
+        configure(idle_graphs=True)
         model, lib = llama(256, 4), gt.load(None, "cuda")
         own = tensor_bytes()
         for freeze in (False, True):
@@ -62,11 +61,8 @@ def main() -> None:
             )
             print(f"memory with freeze={freeze}, over the model's: {tensor_bytes() / own:.3f}")
         fast = lib.patch(model := llama(32, 32), compare=False)
-        model(ids := torch.ones(1, 4, dtype=torch.long), past_key_values=(cache := transformers.DynamicCache()))
-        for each in (ids, ids[:, :1].clone(), ids[:, :1].clone()):  # so that each kernel has passed its check
-            fast(each, past_key_values=cache if each is not ids else transformers.DynamicCache())
-        configure(skip_launches=True, launch_seconds=0)
-        token_seconds(fast)
+        for _ in range(2):  # Dynamo traces again for a size that has varied
+            token_seconds(fast)
         torch.Tensor.data_ptr = address_of  # without the stand-in's bookkeeping
         pairs = [(token_seconds(fast), token_seconds(model)) for _ in range(3)]
         ours, eager = map(min, zip(*pairs, strict=True))

@@ -39,7 +39,10 @@ def image_model(make: Callable[[], Any]) -> tuple[Any, Any]:
 def text_model(kind: Any, name: str, dtype: Any = torch.float32) -> tuple[Any, Any]:
     text = "The capital of France is Paris, and the capital of Italy is"
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    return kind.from_pretrained(name, dtype=dtype).eval(), ids[:, :TOKENS]
+    model = kind.from_pretrained(name, dtype=dtype).eval()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # aligned, as on a GPU; in the mapped file they are not
+    return model, ids[:, :TOKENS]
 
 
 DECODER = transformers.AutoModelForCausalLM

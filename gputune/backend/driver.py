@@ -58,7 +58,7 @@ class KernelGraph:
 
     def __init__(self, launches: Sequence[tuple[int, Launch, Sequence[int]]]) -> None:
         self._driver = _library()
-        self._nodes: list[tuple[Any, KernelNodeParams, Any]] = []
+        self._nodes: list[tuple[Any, Any, Any, Any]] = []
         self._call("cuGraphCreate", ctypes.pointer(graph := ctypes.c_void_p()), 0)
         weakref.finalize(self, self._driver.cuGraphDestroy, graph).atexit = False
         for function, launch, addresses in launches:
@@ -68,7 +68,7 @@ class KernelGraph:
                 function, block=launch.block, shared_bytes=launch.shared_bytes, kernel_params=pointers
             )
             before = ctypes.pointer(self._nodes[-1][0]) if self._nodes else None
-            self._nodes.append((node := ctypes.c_void_p(), params, values))
+            self._nodes.append((node := ctypes.c_void_p(), ctypes.pointer(params), params.grid, values))
             described = self._described(-1, launch, addresses)
             self._call(
                 "cuGraphAddKernelNode", ctypes.pointer(node), graph, before, ctypes.c_size_t(bool(before)), described
@@ -86,9 +86,9 @@ class KernelGraph:
         self._call("cuGraphLaunch", self._executable, ctypes.c_void_p(stream))
 
     def _described(self, index: int, launch: Launch, addresses: Sequence[int]) -> Any:
-        _, params, values = self._nodes[index]
-        params.grid[:], values[:] = launch.grid, [*addresses, *(value for _, value in launch.scalars)]
-        return ctypes.pointer(params)
+        _, params, grid, values = self._nodes[index]
+        grid[:], values[:] = launch.grid, [*addresses, *[value for _, value in launch.scalars]]
+        return params
 
     def _call(self, function: str, *arguments: Any) -> None:
         if result := getattr(self._driver, function)(*arguments):

@@ -186,7 +186,7 @@ class Scope:
         for at, name in axes:
             low, high = self.bounds[name]
             sizes = np.arange(high, max(low - 1, high - MOST_POINTS), -1)
-            failing = sizes[evaluate(formula(guard), self.hint | {name: sizes}) < 0]  # type: ignore[dict-item]
+            failing = sizes[evaluate(formula(guard), self.hint | {name: sizes}) < 0]  # type: ignore[arg-type]
             if failing.size:
                 return at, int(failing[0]) + 1
         at, name = max(axes, key=lambda axis: np.ptp(self.bounds[axis[1]]))
@@ -278,7 +278,8 @@ def _formula(expr: Any) -> Formula:
     if expr.is_Integer or expr.is_Symbol:
         return int(expr) if expr.is_Integer else str(expr.name)
     if not (expr.is_Add or expr.is_Mul or expr.is_Pow):
-        return ("floor", *(_formula(part.expand()) for part in expr.args[0].as_numer_denom()))  # type: ignore[return-value]
+        above, below = (_formula(part.expand()) for part in expr.args[0].as_numer_denom())
+        return "floor", above, below
     parts = map(_formula, [expr.base] * int(expr.exp) if expr.is_Pow else expr.args)
     return functools.reduce(lambda a, b: ("+" if expr.is_Add else "*", a, b), parts)
 
@@ -291,7 +292,7 @@ def _ends(expr: Any, bounds: tuple[tuple[str, tuple[int, int]], ...]) -> tuple[i
     if not is_linear and math.prod(high - low + 1 for _, (low, high) in bounds) > MOST_POINTS:
         return _interval(_formula(expr), dict(bounds))
     axes = (np.array(span if is_linear else range(span[0], span[1] + 1), object) for _, span in bounds)
-    values = evaluate(_formula(expr), dict(zip(dict(bounds), np.meshgrid(*axes, sparse=True), strict=True)))  # type: ignore[arg-type]
+    values = evaluate(_formula(expr), dict(zip(dict(bounds), np.meshgrid(*axes, sparse=True), strict=True)))
     return int(np.min(values)), int(np.max(values))
 
 

@@ -166,7 +166,7 @@ class Layer:
         """The buffers that are no operands: folded, stacked, quantized, and laid out for the kernel."""
         workload = self.workload(graph)
         if isinstance(workload, Norm):  # which has ones and zeros where the network has no gain or offset
-            found = {key: np.full(workload.length, float(key == "w")) for key in ("w", "bias")}
+            found: dict[str, Array] = {key: np.full(workload.length, float(key == "w")) for key in ("w", "bias")}
         else:
             found = self.exact_parameters(graph)
         if self.head.op == "Conv2d":

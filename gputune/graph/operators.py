@@ -1,6 +1,7 @@
 """The graph's operators: which of ONNX's inputs are their settings, and the shapes of their results."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,28 @@ SETTINGS: dict[str, tuple[str | None, ...]] = {
     "Slice": (None, "starts", "ends", "axes", "steps"),
     "Split": (None, "split"),
     "Tile": (None, "repeats"),
+}
+
+
+# On single whole numbers, which may be symbolic.
+ON_SIZES: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Abs": abs,
+    "Min": lambda *xs: min(xs),
+    "Max": lambda *xs: max(xs),
+    "Equal": same,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Not": operator.not_,
+    "Where": lambda test, a, b: a if test else b,
+    "Cast": lambda x: x,
 }
 
 
@@ -131,11 +154,8 @@ def _gathered(settings: Settings, x: Dims, indices: Dims) -> Dims:
 
 
 def _counted(settings: Settings) -> Dims:
-    return (max(0, int_of(-((settings["start"] - settings["limit"]) // settings["delta"]))),)
-
-
-def int_of(number: Any) -> Dim:
-    return int(number) if isinstance(number, float) else number
+    count = -((settings["start"] - settings["limit"]) // settings["delta"])
+    return (max(0, int(count) if isinstance(count, float) else count),)
 
 
 # Of a node's attributes and its inputs' shapes. One with several results gives a list.

@@ -36,7 +36,7 @@ def resized_shape(settings: Mapping[str, Any], shape: Shape) -> Shape:
     sizes, axes = list(shape), _axes(settings, len(shape))
     if scales := _given_scales(settings):
         pairs = zip(scales, (shape[axis] for axis in axes), strict=True)
-        new = [size if scale == 1 else np.float32(scale) * np.float32(int(size)) for scale, size in pairs]
+        new: list[Any] = [size if scale == 1 else np.float32(scale) * np.float32(int(size)) for scale, size in pairs]
     elif (scale := _common_scale(settings, shape)) is not None:
         new = [float(scale * np.float32(int(shape[axis]))) + 0.5 for axis in axes]
     else:

@@ -13,7 +13,7 @@ from gputune.graph.ir import Graph, Node
 from gputune.graph.layer import Layer
 from gputune.graph.operators import RESHAPES
 from gputune.graph.passes.fusion import fuse
-from gputune.graph.schedule import schedule
+from gputune.graph.schedule import Step, schedule
 from gputune.tuner.task import Task, TaskList
 
 
@@ -56,7 +56,8 @@ def graph_work(graph: Graph, owner: Hashable = None) -> list[Work]:
     """Its workloads are symbolic. Graphs with one `owner` are the same part of a network."""
     layers, seen, found = fuse(graph), Counter[Hashable](), []
     rest = [step for step in schedule(graph, layers) if isinstance(step, Node) and step.op not in (*RESHAPES, "Sizes")]
-    for step in (*layers, *rest):
+    steps: list[Step] = [*layers, *rest]
+    for step in steps:
         node, workload = (step, None) if isinstance(step, Node) else (step.head, step.workload(graph))
         seen[place := (owner, node.name, workload.op if workload else node.op)] += 1
         untuned = node.op + (f" ({node.note})" if node.note else "")

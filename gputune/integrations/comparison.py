@@ -11,12 +11,14 @@ import torch
 from gputune.backend.gpu import Gpu
 from gputune.core.symbols import hinted
 from gputune.core.wording import duration
+from gputune.core.workload import Workload
 from gputune.frontend.torch.lowering import Traced
 from gputune.frontend.torch.sizes import Sizes
 from gputune.graph.layer import Layer
 from gputune.graph.schedule import reads, runnable, schedule
 from gputune.integrations.region import Region
 from gputune.library.choice import GuardedChooser
+from gputune.library.lookup import Match
 from gputune.runner import timing, torch_cuda
 from gputune.runner.torch_cuda import STOCK, Precision
 from gputune.runtime.execution import Weights
@@ -41,6 +43,7 @@ class Comparison:
         self._timings = timings
         self._sizes = sizes
         self._arguments = arguments
+        self._looked_up = functools.cache(self._look_up)
 
     def objections(self, layers: Sequence[Layer]) -> dict[Layer, str | None]:
         """For each layer, why it stays with PyTorch, or None."""
@@ -50,10 +53,14 @@ class Comparison:
             torch_cuda.free_graph_memory(torch)
         return reasons
 
+    def _look_up(self, symbolic: Workload) -> tuple[Workload, Match]:
+        self._chooser.serving(symbolic)  # for its guards, as other sizes may have other times
+        workload = self._chooser.loader.resolved(symbolic.with_each_size(hinted))
+        return workload, self._chooser.loader.lookup(workload)
+
     def _objection(self, layer: Layer) -> str | None:
         loader, graph = self._chooser.loader, self._traced.graph
-        self._chooser.serving(layer.workload(graph))  # for its guards, as other sizes may have other times
-        workload = loader.resolved(layer.workload(graph).with_each_size(hinted))
+        workload, match = self._looked_up(layer.workload(graph))
         is_split = runnable(graph, layer) != [layer]
         if not loader.may_compile and (
             is_split or self._alone(layer).route(self._traced, self._chooser, Weights()).signatures
@@ -61,7 +68,7 @@ class Comparison:
             return "it needs a kernel that compile=False rules out" + "; pass freeze=True" * (not graph.is_frozen)
         if getattr(workload, "weight_bits", None):
             return None  # it was asked for, and PyTorch's call would give other numbers
-        match, target = loader.lookup(workload), loader.catalog.target
+        target = loader.catalog.target
         equal = Precision.equal_to(workload, target)
         precision = Precision.current(torch).bearing_on(workload, target) if loader.gpu else equal
         recorded = {STOCK.bearing_on(workload, target): match.stock_seconds, equal: match.vendor_seconds}.get(precision)

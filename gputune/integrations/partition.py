@@ -84,7 +84,7 @@ def stages(traced: Traced, steps: Sequence[Step], is_one_each: bool) -> Iterator
         name: step
         for name, step in views.items()
         if not (step.op == "Slice" and name in graph.weights and name in traced.owners)
-    }  # type: ignore[union-attr]
+    }
 
     def with_views(own: list[Step]) -> Region:
         for step in own:

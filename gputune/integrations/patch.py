@@ -44,7 +44,7 @@ class _Patch:
         if not isinstance(module := _plain(module), torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
             return module
         if (found := self._views.get(id(module))) is None:
-            found = self._views[id(module)] = object.__new__(_view_class(type(module)))
+            found = self._views[id(module)] = object.__new__(_view_class(module.__class__))
             for name, value in (("__dict__", vars(module)), ("_gputune_plain", module), ("_gputune_patch", self)):
                 object.__setattr__(found, name, value)
         return found

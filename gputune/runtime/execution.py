@@ -24,6 +24,8 @@ from gputune.plan.plan import FAULT_BYTES, Call, Plan, values_of
 from gputune.plan.planner import weight_key
 
 KEPT_SIZES = 64
+KEPT_ARENA_BYTES = 2**27
+_thread = threading.local()
 Weights = WeakValueDictionary[Hashable, Any]  # on the device, so that a model's plans share one copy of each
 
 
@@ -57,7 +59,7 @@ class _Replay:
 class Execution:
     """A plan with its kernels loaded and its weights on the device. Any threads and streams may run it at once.
 
-    Each run takes its arena from the arrays' allocator, which hands memory on only in the stream's order.
+    Each pair of a thread and a stream has scratch memory of its own.
     """
 
     def __init__(
@@ -102,10 +104,10 @@ class Execution:
         stream, on_stream = arrays.stream()
         with on_stream:
             # Captured graphs may replay at any time, so each gets scratch of its own.
-            own = {} if (is_capturing := arrays.is_capturing()) else vars(self._own).setdefault(stream, {})
+            own: Any = {} if (is_capturing := arrays.is_capturing()) else vars(self._own).setdefault(f"{stream}", {})
             if self.plan.zeroed_bytes and "zeroed" not in own:
                 own["zeroed"] = arrays.zeros(self.plan.zeroed_bytes)
-            scratch = arrays.empty((arena_bytes,), "uint8") if arena_bytes else None, own.get("zeroed")
+            scratch = self._arena(own, None if is_capturing else stream, arena_bytes), own.get("zeroed")
             bases = [*addresses, *(0 if each is None else arrays.address(each) for each in scratch), 0]
             if self._gpu and sequence.launches and not is_capturing:
                 own[sequence] = replay = self._updated(own.pop(sequence, None), sequence, sizes, bases)
@@ -125,7 +127,20 @@ class Execution:
         if not (found := np.flatnonzero(words)).size:
             return None
         vars(self._own).clear()
-        return self.plan.checks[found[0] // FAULT_BYTES]
+        return self.plan.checks[int(found[0]) // FAULT_BYTES]
+
+    def _arena(self, own: dict[Any, Any], stream: int | None, nbytes: int) -> Any:
+        """A small one is kept, as a new address changes every launch; all the plans of a thread and stream share it.
+
+        A large one goes back to the allocator after each run, which hands it on only in the stream's order.
+        """
+        if stream is None or not 0 < nbytes <= KEPT_ARENA_BYTES:
+            return self._arrays.empty((nbytes,), "uint8") if nbytes else None
+        kept = vars(_thread).setdefault("arenas", WeakValueDictionary())
+        if (arena := kept.get(key := (self._arrays, stream))) is None or arena.nbytes < nbytes:
+            arena = kept[key] = self._arrays.empty((nbytes,), "uint8")
+        own["arena"] = arena
+        return arena
 
     def _updated(
         self, replay: _Replay | None, sequence: _Sequence, sizes: tuple[int, ...], bases: list[int]
@@ -216,4 +231,4 @@ def _loaded(plan: Plan, launchers: Mapping[str, Launcher], loader: KernelLoader)
 
 
 def _bytes_at(address: int, nbytes: int) -> Any:
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), "uint8")
+    return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))

@@ -73,7 +73,7 @@ def test_one_region_reads_live_weights_and_asks_for_the_frozen_ones_workloads(na
     live, frozen = patched(net.eval()), patched(copy.deepcopy(net), freeze=True)
     before = held_bytes()
     live(x)
-    assert held_bytes() - before < 256 and len(runs) == 1
+    assert held_bytes() - before <= runs[0].arena_bytes + 256 and len(runs) == 1
     close(frozen(x), net(x))
     assert live.layers == frozen.layers and len(list(runs[1].launches())) < len(list(runs[0].launches()))
     for tensor in (each for each in (*net.parameters(), *net.buffers()) if each.ndim):

@@ -2,15 +2,16 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gputune.core.shapes import MAX_RANK
-from gputune.core.symbols import Dim, divides, ends, same, varies
+from gputune.core.symbols import Dim, divides, ends, varies
 from gputune.graph import constants
 from gputune.graph.ir import Node, Value
+from gputune.graph.operators import ON_SIZES
 
 # The whole numbers that each type holds exactly lie below these.
 EXACT = {"bool": 2, "int32": 2**31, "int64": 2**63, "float32": 2**24, "float64": 2**53}
@@ -21,13 +22,7 @@ def _quotient(a: Dim, b: Dim) -> Dim:
     return a // b if a * b >= 0 else -(-a // b)
 
 
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg, "Abs": abs, "Equal": same},
-    **{"Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt, "GreaterOrEqual": operator.ge},
-    **{"Min": lambda *xs: min(xs), "Max": lambda *xs: max(xs), "Where": lambda test, a, b: a if test else b},
-    **dict.fromkeys(("Cast", "CastLike", "Floor", "Ceil"), lambda x: x),
-    **{"Div": _quotient, "Mod": operator.mod},
-}
+ELEMENTWISE = ON_SIZES | {"Div": _quotient, "Mod": operator.mod, "Floor": ON_SIZES["Cast"], "Ceil": ON_SIZES["Cast"]}
 MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Expand", "Gather", "Slice", "Transpose")
 
 

@@ -137,15 +137,20 @@ def _entry() -> Callable[..., Any]:
 @contextmanager
 def _for_inference(module: Any, has_breaks: bool) -> Iterator[None]:
     """Changes attributes of its parts until the last thread that is in a call of them has left."""
-    parts, changed = [module], []
+    parts = [module]
     for part in parts:
-        parts += filter(_is_module, vars(part)["_modules"].values())
+        if part is not None and (inner := vars(part)["_modules"]):
+            parts += inner.values()
     with _changing:
-        for own, part in zip(map(vars, parts), parts, strict=True):
-            if own.get("training") or (_calls and (id(own), "training") in _calls):
-                changed.append((own, "training", False))
-            if has_breaks and isinstance(part, LEAVES) and ("forward" not in own or (id(own), "forward") in _calls):
-                changed.append((own, "forward", types.MethodType(_leaf, part)))
+        dicts = [vars(part) for part in parts if part is not None]
+        changed: list[tuple[Any, str, Any]] = [
+            (own, "training", False)
+            for own in dicts
+            if own.get("training") or (_calls and (id(own), "training") in _calls)
+        ]
+        for leaf in (part for part in parts if isinstance(part, LEAVES)) if has_breaks else ():
+            if "forward" not in (own := vars(leaf)) or (id(own), "forward") in _calls:
+                changed.append((own, "forward", types.MethodType(_leaf, leaf)))
         for own, name, value in changed:
             own[name] = value
             _calls[id(own), name] += 1
@@ -158,10 +163,6 @@ def _for_inference(module: Any, has_breaks: bool) -> Iterator[None]:
                 if not _calls[key]:
                     del _calls[key]
                     own.update(training=True) if name == "training" else own.pop(name)
-
-
-def _is_module(part: Any) -> bool:
-    return part is not None and not isinstance(part, torch.jit.ScriptModule)
 
 
 def _leaf(module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,22 +12,27 @@ import torch
 
 from gputune.core.errors import InputError
 from gputune.core.symbols import Bounds, Dim, same
+from gputune.graph.operators import ON_SIZES
 
 Sizes = tuple[int, ...]  # a value for each of a graph's symbols
 # A plan serves larger sizes too, up to this one, while none of its tensors then has more elements than this.
 ROOMIEST, FEW_ELEMENTS = 2**12, 2**22
 # By the names of PyTorch's and SymPy's classes.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{"Add": lambda *terms: sum(terms), "Mul": lambda *factors: math.prod(factors), "Min": min, "Max": max},
-    **{"FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv, "Mod": operator.mod, "PythonMod": operator.mod},
-    **{"Pow": operator.pow, "PowByNatural": operator.pow, "Not": operator.not_},
-    **{
-        "LessThan": operator.le,
-        "StrictLessThan": operator.lt,
-        "GreaterThan": operator.ge,
-        "StrictGreaterThan": operator.gt,
-    },
-    **{"Equality": same, "Unequality": lambda a, b: not same(a, b), "And": lambda *a: all(a), "Or": lambda *a: any(a)},
+    **{name: ON_SIZES[name] for name in ("Min", "Max", "Not")},
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "And": lambda *tests: all(tests),
+    "Or": lambda *tests: any(tests),
+    "Equality": same,
+    "Unequality": lambda a, b: not same(a, b),
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
 }
 
 

@@ -1,23 +1,16 @@
 """Proves that a mask has one value on and below its diagonal, and one above, at all sizes."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gputune.core.symbols import Dim, Undecided, ends, same, varies
+from gputune.core.symbols import Dim, Undecided, ends, varies
 from gputune.core.workload import Array
 from gputune.graph.ir import Graph
-from gputune.graph.operators import RESHAPES, cuts
+from gputune.graph.operators import ON_SIZES, RESHAPES, cuts
 
 DEEPEST = 32
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg, "Equal": same},
-    **{"Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt, "GreaterOrEqual": operator.ge},
-    **{"And": operator.and_, "Or": operator.or_, "Not": operator.not_, "Where": lambda test, a, b: a if test else b},
-    **dict.fromkeys(("Expand", "Cast", "CastLike"), lambda x: x),
-}
 
 
 def triangle(graph: Graph, mask: str, queries: Dim, keys: Dim) -> Array | None:
@@ -53,12 +46,15 @@ def _element(graph: Graph, value: str, at: Sequence[Dim], depth: int) -> Any:
         return _of_constant(numbers, at)
     if (node := graph.producer(value)) is None:
         raise Undecided
-    get, x = node.attributes.get, [*node.inputs, ""][0]
-    if node.op in FUNCTIONS:
+    get: Any = node.attributes.get
+    x = [*node.inputs, ""][0]
+    if node.op == "Expand":
+        return _broadcast(graph, x, at, depth)
+    if node.op in ON_SIZES:
         operands = [_broadcast(graph, name, at, depth) for name in node.inputs]
         if varies(*operands) and node.op != "Where" and any(isinstance(each, float) for each in operands):
             raise Undecided
-        return FUNCTIONS[node.op](*operands)
+        return ON_SIZES[node.op](*operands)
     if node.op == "Range" and not any(isinstance(get(name), float) for name in ("start", "delta")):
         return get("start") + at[0] * get("delta")
     if node.op == "ConstantOfShape" or (node.op == "Sizes" and get("sizes").size == 1):
@@ -86,6 +82,6 @@ def _of_constant(numbers: Array, at: Sequence[Dim]) -> float:
     if numbers.ndim < 2:
         raise Undecided
     last = float(numbers[..., 0, -1].flat[0])
-    if not (numbers == np.where(np.tri(*numbers.shape[-2:], dtype=bool), first, last)).all():
+    if not (numbers == np.where(np.tri(*numbers.shape[-2:], dtype=np.bool_), first, last)).all():
         raise Undecided
     return first if at[-1] <= at[-2] else last

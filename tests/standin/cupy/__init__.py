@@ -285,12 +285,12 @@ class _Libcuda:
         return 0
 
     def cuGraphInstantiateWithFlags(self, executable, graph, flags):
-        executable[0] = _handle(list(_objects[graph.value]))
+        executable[0] = _handle([] if settings().get("idle_graphs") else list(_objects[graph.value]))
         return 0
 
     def cuGraphExecKernelNodeSetParams(self, executable, node, params):
         counts["graph updates"] += 1
-        if not settings().get("skip_launches"):
+        if _objects[executable.value]:
             _objects[executable.value][node.value - 1] = _node(params)
         return 0
 
@@ -300,9 +300,7 @@ class _Libcuda:
         counts["graph launches"] += 1
         chosen.use()
         try:
-            for function, grid, block, args, shared in (
-                () if settings().get("skip_launches") else _objects[executable.value]
-            ):
+            for function, grid, block, args, shared in _objects[executable.value]:
                 function(grid, block, args, shared_mem=shared)
         finally:
             before.use()
