@@ -37,6 +37,7 @@ TESTS = {
     "variants": (360, "templates/test_templates.py"),
     "split-k": (90, "templates/test_same_bits.py"),
     "generated": (120, "plan/test_generated.py", "runtime/test_model_ranges.py"),
+    "regions": (120, "integrations/test_regions.py", "integrations/test_torch_compile.py"),
     "own-kernels": (180, "templates/test_source_kernel.py", "backend/test_ordinary_cuda.py"),
 }
 

@@ -1,6 +1,6 @@
 """On a GPU: ResNet-50 or BERT-base's encoder at batch 1 in float16, exported and run from C, against PyTorch.
 
-Prints the seconds of each under a CUDA graph, as JSON. Needs gcc, cuda.h and onnxscript.
+Prints the seconds of each under a CUDA graph, as JSON. Needs gcc and cuda.h.
 """
 
 import argparse

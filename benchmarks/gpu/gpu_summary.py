@@ -99,6 +99,10 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
         ("the norms and softmax", "a device copy's bandwidth", "0.8×", measured("copy-norms")),
         ("dense 1×4096×4096, 4 bits", "our own float16 kernel", "3×", measured("4-bit")),
         ("a patched BERT-base, float16", "eager PyTorch", "1.5× under a CUDA graph", measured("bert", over("eager"))),
+        *(
+            (f"{name} patched on live weights", "eager PyTorch", "1.0×", measured(step, over("eager", ours="live")))
+            for name, step in (("resnet50", "patch"), ("BERT-base", "bert"))
+        ),
         (
             "a patched decoder's tokens",
             "eager PyTorch",

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import gputune as gt
-from benchmarks.gpu.patched_resnet50 import both_ways
+from benchmarks.gpu.patched_resnet50 import both_ways, patched_and_eager
 
 
 class Layer(nn.Module):
@@ -43,7 +43,7 @@ def main() -> None:
     expected = module(x).half()
     module, x = module.half().cuda(), x.half().cuda()
     gt.tune(gt.load_tasks(module, example_inputs=x), arguments.records, time_limit=arguments.seconds, runner="cuda")
-    modules = {"patched": gt.load(arguments.records, "cuda").patch(module, x), "eager": module}
+    modules = patched_and_eager(arguments.records, module, x)
     print(json.dumps({name: both_ways(candidate, x, expected) for name, candidate in modules.items()}))
 
 

@@ -1,6 +1,6 @@
 """On a GPU: a patched ResNet-50 at batch 1 against the module that it came from, with PyTorch's default precision.
 
-Prints the seconds of each, as JSON: under a CUDA graph, and called plainly.
+Prints the seconds with frozen weights, with live ones and in PyTorch, as JSON: under a CUDA graph, and called plainly.
 """
 
 import argparse
@@ -43,6 +43,11 @@ def both_ways(module: Any, x: Any, expected: Any) -> dict[str, float]:
     return times
 
 
+def patched_and_eager(records: Path, module: Any, x: Any) -> dict[str, Any]:
+    lib = gt.load(records, "cuda")
+    return {"patched": lib.patch(module, x, freeze=True), "live": lib.patch(module, x), "eager": module}
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -57,7 +62,7 @@ def main() -> None:
         module, x = resnet().eval(), torch.randn(1, 3, 224, 224)
     expected = module(x)
     module, x = module.cuda(), x.cuda()
-    modules = {"patched": gt.load(arguments.records, "cuda").patch(module, x), "eager": module}
+    modules = patched_and_eager(arguments.records, module, x)
     for layer in modules["patched"].layers:
         print(f"{layer.name}: {'taken' if layer.taken else 'left'}, {layer.reason}", file=sys.stderr)
     if arguments.compile:

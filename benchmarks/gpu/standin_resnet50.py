@@ -27,7 +27,7 @@ def main(folder: Path) -> None:
     assert command(["bench", *given]) == command(["export", records, "-o", kernels, "--measured-only"]) == 0
     torch_gpu.install(setattr)
     module, x = resnet().eval(), torch.randn(1, 3, 224, 224)
-    patched = gt.load(kernels, "cuda", strict=True, compile=False).patch(module, x)
+    patched = gt.load(kernels, "cuda", strict=True, compile=False).patch(module, x, freeze=True)
     with torch.no_grad():
         error = float((patched(x) - module(x)).abs().max() / module(x).abs().max())
     taken = sum(layer.taken for layer in patched.layers)

@@ -15,7 +15,6 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import gputune as gt
-from gputune.plan.plan import LaunchStep
 
 LENGTHS = (*range(1, 14), 15, 16, 17, 21, 26, 31, 32)
 PROMPT = "The capital of France"
@@ -41,16 +40,13 @@ def minilm() -> None:
         errors.append(np.abs(model.run(inputs)[0] - session.run(None, inputs)[0]).max())
     print(f"all-MiniLM-L6-v2: {len(tasks)} tasks as {pieces} kernels, one trial each, loaded with strict=True")
     print(f"  largest difference from ONNX Runtime at {len(LENGTHS)} lengths: {max(errors):.1e} (target 1e-4)")
-    for sizes, execution in model._executions.items():
+    for length in (min(LENGTHS), max(LENGTHS)):
         # The first norm ends the embeddings, and each layer ends with its second.
-        layers, norms = [Counter() for _ in range(7)], 0
-        for step in execution.plan.steps:
-            ours = isinstance(step, LaunchStep)
-            layers[(norms + 1) // 2]["ours" if ours else "arrays"] += 1
-            norms += ours and step.kernel.startswith("norm")
-        if sizes[0][1] in (min(LENGTHS), max(LENGTHS)):
-            launches, others = ([layer[kind] for layer in layers[1:]] for kind in ("ours", "arrays"))
-            print(f"  at length {sizes[0][1]}, each layer's launches: {launches}; array operations: {others}")
+        layers, norms = Counter(), 0
+        for call, _ in model._first.plan.launches([length]):
+            layers[(norms + 1) // 2] += 1
+            norms += call.kernel.startswith("norm")
+        print(f"  at length {length}, each layer's launches: {[layers[at] for at in range(1, 7)]}")
 
 
 def smollm() -> None:

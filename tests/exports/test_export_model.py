@@ -113,7 +113,6 @@ def test_the_frozen_sample_opens_and_runs(tmp_path):
 
 def test_a_module_is_exported_with_a_range(records, tmp_path):
     torch = pytest.importorskip("torch")
-    pytest.importorskip("onnxscript")
     from torch_models import UNet
 
     torch.manual_seed(0)
