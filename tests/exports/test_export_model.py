@@ -11,8 +11,6 @@ from support import ADD, ROOT, assert_close, run_python
 
 import gputune as gt
 
-FROZEN = ROOT / "tests/data/format2/model"
-
 
 def small_cnn(path):
     net = Builder(image=[1, 3, 8, 8])
@@ -103,9 +101,11 @@ def test_the_command_passes_on_the_models_options(records, tmp_path, cli):
         assert status == 2 and f"{flag} does not apply" in errors
 
 
-def test_the_frozen_sample_opens_and_runs(tmp_path):
-    example, model = CModel(FROZEN / "export", tmp_path), gt.load(FROZEN / "export", "offline").model()
-    for case in json.loads((FROZEN / "expected.json").read_text()):
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_frozen_sample_opens_and_runs(tmp_path, version):
+    sample = ROOT / f"tests/data/format{version}/model"
+    example, model = CModel(sample / "export", tmp_path), gt.load(sample / "export", "offline").model()
+    for case in json.loads((sample / "expected.json").read_text()):
         inputs = {"ids": np.array(case["ids"])}
         for [got] in (example.run(inputs), model.run(inputs)):
             assert_close(got, np.array(case["output"], np.float32))
