@@ -8,6 +8,8 @@ from typing import Any
 from gputune.core.errors import Error
 from gputune.core.kernel import Launch
 
+RELAXED_CAPTURE = 2
+
 
 def _library() -> Any:
     return ctypes.CDLL("libcuda.so.1")
@@ -37,6 +39,14 @@ def has_context(bus_id: str) -> bool:
     return bool(active.value)
 
 
+def _destroy(driver: Any, function: str, handle: ctypes.c_void_p) -> None:
+    """Python may collect a graph during a user's capture, which this call would spoil in any other mode."""
+    mode = ctypes.pointer(ctypes.c_int(RELAXED_CAPTURE))
+    driver.cuThreadExchangeStreamCaptureMode(mode)
+    getattr(driver, function)(handle)
+    driver.cuThreadExchangeStreamCaptureMode(mode)
+
+
 class KernelNodeParams(ctypes.Structure):
     """CUDA_KERNEL_NODE_PARAMS_v1, which the functions with no suffix take."""
 
@@ -60,7 +70,7 @@ class KernelGraph:
         self._driver = _library()
         self._nodes: list[tuple[Any, Any, Any, Any]] = []
         self._call("cuGraphCreate", ctypes.pointer(graph := ctypes.c_void_p()), 0)
-        weakref.finalize(self, self._driver.cuGraphDestroy, graph).atexit = False
+        weakref.finalize(self, _destroy, self._driver, "cuGraphDestroy", graph).atexit = False
         for function, launch, addresses in launches:
             values = (ctypes.c_uint64 * (count := len(addresses) + len(launch.scalars)))()
             pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(values) + 8 * at for at in range(count)))
@@ -75,7 +85,7 @@ class KernelGraph:
             )
         self._executable = ctypes.c_void_p()
         self._call("cuGraphInstantiateWithFlags", ctypes.pointer(self._executable), graph, ctypes.c_ulonglong(0))
-        weakref.finalize(self, self._driver.cuGraphExecDestroy, self._executable).atexit = False
+        weakref.finalize(self, _destroy, self._driver, "cuGraphExecDestroy", self._executable).atexit = False
 
     def update(self, index: int, launch: Launch, addresses: Sequence[int]) -> None:
         """Replays that are already queued stay as they were."""

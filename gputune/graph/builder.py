@@ -36,7 +36,8 @@ class Builder:
         shape = None if None in shapes else SHAPES[op](attributes, *shapes)
         value = graph.values[name] = Value(shape, dtype or graph.values[inputs[0]].dtype)
         node = Node(op, self.label, list(inputs), [name], {"opset": NEWEST_OPSET} | attributes)
-        if op in constants.FUNCTIONS and inputs and all(map(graph.is_weight, inputs)) and not varies(*shape or ()):
+        sizes = [*(shape or ()), *(size for each in attributes.values() if isinstance(each, list) for size in each)]
+        if op in constants.FUNCTIONS and inputs and all(map(graph.is_weight, inputs)) and not varies(*sizes):
             if all(source in graph.constants for source in inputs):
                 return self.constant(self.computed(node, value), name)
             key = (op, value, repr(attributes), *map(graph.key, inputs))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.nn.modules import module as modules
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gputune.core.errors import Error
@@ -50,9 +51,11 @@ class _Patch:
         return found
 
     def run(self, current: Visit, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        if current.owner not in self._callers:
-            self._callers[current.owner] = Caller(self._backend)
-        result = self._callers[current.owner](current, module, function, args, kwargs)
+        # Dynamo has no guard on the hooks that all modules share.
+        hooks = (*modules._global_forward_pre_hooks, *modules._global_forward_hooks)
+        if hooks not in (callers := self._callers.setdefault(current.owner, {})):
+            callers[hooks] = Caller(self._backend)
+        result = callers[hooks](current, module, function, args, kwargs)
         self.latest = current.graphs
         if not current.graphs and next(module.parameters(), None) is not None:
             self.library.backend.warn(
@@ -89,6 +92,14 @@ class _View:
     __slots__ = ()
     _gputune_plain: Any
     _gputune_patch: _Patch
+    training = property(lambda self: False)
+
+    def __eq__(self, other: object) -> bool:
+        """Hooks are given the plain module, and may look it up among views."""
+        return self._gputune_plain is _plain(other)
+
+    def __hash__(self) -> int:
+        return hash(self._gputune_plain)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """A slice of a Sequential, or from_pretrained, makes another instance. That one is of the plain class."""

@@ -227,3 +227,70 @@ def test_with_no_compiler_the_exported_layers_run_and_the_rest_stays(standin_tor
     assert left_to_pytorch(lambda: frozen(x)) == ["tanh"]
     with pytest.warns(UserWarning, match="pass freeze=True"):
         close(lib.patch(net, compare=False)(x), net(x))
+
+
+def test_frozen_copies_never_serve_other_weights():
+    lib, x = gt.load(None, "offline"), torch.randn(2, 3, 4, 4)
+    net, kept = conv_norm(3, 8, 3).eval(), []
+    for _ in range(2):
+        kept.append(torch.compile(net, backend=lib.backend, options={"freeze": True, "compare": False}))
+        close(kept[-1](x), net(x))
+        kept.append(list(lib.backend.copies.values()))
+        net.load_state_dict(conv_norm(3, 8, 3).state_dict())
+        torch.compiler.reset()
+
+
+def test_a_views_own_methods_run_in_evaluation_mode():
+    class Encoder(nn.Linear):
+        def encode(self, x):
+            return nn.functional.dropout(self(x), 0.5, self.training)
+
+    net, x = Encoder(8, 8), torch.randn(4, 8)
+    close(patched(net).encode(x), net(x))
+    assert net.training
+
+
+def test_a_global_hook_that_comes_later_is_called_and_finds_its_module_among_the_views():
+    fast, x = patched(nn.Sequential(nn.Linear(8, 8))), torch.randn(4, 8)
+    before = fast(x)
+    assert {part: name for name, part in fast.named_modules()}[fast._gputune_plain[0]] == "0"
+    with nn.modules.module.register_module_forward_hook(lambda part, args, y: y * 2):
+        close(fast(x), before * 4)
+    close(fast(x), before)
+
+
+def test_whole_numbers_keep_64_bits():
+    fast, x = patched(Function(lambda x, n: x + n * 3)), torch.arange(3)
+    for number in (3, 4, 2**30, 1_700_000_000_000):
+        assert torch.equal(fast(x, number), x + number * 3)
+
+
+def test_a_frozen_weight_is_read_at_any_position_by_one_plan(runs):
+    class Positions(nn.Embedding):
+        def forward(self, x, at):
+            return x + self.weight[at : at + 1].unsqueeze(0)
+
+    net, x = Positions(32, 16), torch.randn(1, 2, 16)
+    fast = patched(net, freeze=True)
+    for at in range(2, 8):
+        close(fast(x, at), net(x, at))
+    assert len(set(map(id, runs[1:]))) == 1
+
+
+@pytest.mark.parametrize("shape", [(4, 16), (2, 4, 16)])
+def test_attention_needs_no_axis_of_heads(shape):
+    net, x = Function(lambda x: nn.functional.scaled_dot_product_attention(x, -x, x)), torch.randn(shape)
+    fast = patched(net)
+    close(fast(x), net(x))
+    assert [layer.taken for layer in fast.layers] == [True]
+
+
+def test_the_edges_of_types_and_ranks():
+    half = Turned().half()
+    half.weight.fill_(50), half.bias.fill_(-60000)
+    for net, x in (
+        (half, torch.full((2, 16), 100.0).half()),
+        (Function(lambda x: torch.stack([x // 3, x // -3])), torch.tensor([-128, -127, 127, 6], dtype=torch.int8)),
+        (Function(lambda x: x.sum(-1).sum(-1).flip(0).mean(0) + x.sum().argmax(-1)), torch.randn(3)),
+    ):
+        close(patched(net)(x), net(x))

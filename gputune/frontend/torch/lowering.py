@@ -1,5 +1,6 @@
 """Translates a graph of functional ATen operators to ours. What has no translation becomes a node with a note."""
 
+import itertools
 import math
 import operator
 import re
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gputune.backend.tensors import as_numpy
 from gputune.core.symbols import Dim, Scope, hinted, same, varies
@@ -22,6 +24,15 @@ from gputune.graph.pooling import describe_pooling
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 MOST_FOLDED = 2**24  # elements of a value that is computed ahead
+
+_numbers: Any = WeakIdKeyDictionary()
+_counter = itertools.count()
+
+
+def _identity(tensor: Any) -> tuple[Any, ...]:
+    """A key for its copies. They may outlive it, and another tensor may then get its id and its address."""
+    version = 0 if tensor.is_inference() else tensor._version
+    return _numbers.setdefault(tensor, next(_counter)), version, tensor.data_ptr(), tensor.dtype
 
 
 def mutates(node: Any) -> bool:
@@ -125,7 +136,7 @@ class Traced(Builder):
             # A copy that only has to be another tensor.
             if is_real and isinstance(result, str) and result in self.owners and escapes(node.users):
                 result = self.emit("Identity", result)
-        except (ValueError, OverflowError, DependsOnData) as error:
+        except (ValueError, ArithmeticError, LookupError, DependsOnData) as error:
             del graph.nodes[count:]
             graph.nodes.append(
                 self.foreign(node, [result := self._opaque(node)], str(error) or "it depends on the data")
@@ -236,7 +247,7 @@ class Traced(Builder):
     def _note_weight(self, node: Any, name: str) -> None:
         graph, sources = self.graph, node.all_input_nodes
         if node.op == "placeholder" and node in self._tensors and graph.values[name].dtype in DTYPES:
-            key: Any = id(tensor := self._tensors[node]), tensor.data_ptr(), tensor.dtype
+            key: Any = _identity(self._tensors[node])
         elif name in graph.constants or not self._is_computable(node) or not sources:
             return
         elif all(isinstance(self.names.get(source), str) and graph.is_weight(self.names[source]) for source in sources):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gputune.core.activation import ACTIVATIONS, activation_spelt
-from gputune.core.symbols import Dim, varies
+from gputune.core.symbols import Dim, same, varies
 from gputune.graph.builder import Builder
 from gputune.graph.constants import NARROW
 from gputune.graph.ir import Value
@@ -148,7 +148,10 @@ def _add(c: Call) -> str:
 def _divide(c: Call) -> str:
     mode = "floor" if c.op == "floor_divide" else c.rounding_mode
     require(not mode or "int" in c.type, "with no rounding, on floats")
-    return c.apply("Div", c.apply("Sub", c.x, c.apply("Mod", c.x, c.other)) if mode == "floor" else c.x, c.other)
+    if mode != "floor":
+        return c.apply("Div", c.x, c.other)
+    is_floor = c.to.emit("Equal", *(c.apply("Mod", c.x, c.other, fmod=kind) for kind in (0, 1)), dtype="bool")
+    return c.apply("Sub", c.apply("Div", c.x, c.other), c.to.emit("Not", is_floor))
 
 
 @translates(" ".join(f"{kind}_{op}" for kind in ("logical", "bitwise") for op in ("and", "or", "xor", "not")))
@@ -373,17 +376,19 @@ translates("linear")(lambda c: c.to.emit("Dense", c.x, c.weight, c.bias or ""))
 def _product(c: Call) -> str:
     require(c.alpha in (1, None) and c.beta in (1, None), "with no alpha or beta")
     graph, a, b = c.to.graph, c.mat1 or c.x, c.other or c.mat2
-    if not graph.is_weight(b) or len(c.shape_of(b)) != 2:
-        product = c.to.emit("MatMul", a, b)
-    else:
-        product = c.to.emit("Dense", a, c.to.swapped(b))
-    return c.to.emit("Add", product, c.x) if c.op == "addmm" else product
+    is_dense, added = graph.is_weight(b) and len(c.shape_of(b)) == 2, c.x if c.op == "addmm" else ""
+    if is_dense and (not added or (graph.is_weight(added) and same(c.shape_of(added), c.shape[-1:]))):
+        return c.to.emit("Dense", a, c.to.swapped(b), added)
+    require(not added or c.type != "float16", "with a weight and a bias, in float16")  # the product alone may overflow
+    product = c.to.emit("Dense", a, c.to.swapped(b)) if is_dense else c.to.emit("MatMul", a, b)
+    return c.to.emit("Add", product, added) if added else product
 
 
 @translates("scaled_dot_product_attention")
 def _attention(c: Call) -> str:
     require(not c.dropout_p, "with no dropout")
-    return c.to.emit("Attention", c.x, c.key, c.value, c.attn_mask or "", causal=c.is_causal, scale=c.scale)
+    q, k, v = (c.to.reshaped(x, (1, 1, *c.shape_of(x))[-max(4, len(c.shape)) :]) for x in (c.x, c.key, c.value))
+    return c.to.reshaped(c.to.emit("Attention", q, k, v, c.attn_mask or "", causal=c.is_causal, scale=c.scale), c.shape)
 
 
 def _window(c: Call, rank: int) -> dict[str, Any]:

@@ -93,7 +93,7 @@ class Generator:
         items = ITEMS if team == 1 and most >= LARGE else 1
         is_sized = varies(tensor.count)
         body = [f"const index_t own = smaller<index_t>(first + item * {THREADS // team}, count - 1);", *code.lines]
-        used = sorted({int(at) for at in re.findall(r"\bsize(\d+)", "\n".join(body))})
+        used = sorted({int(at) for at in re.findall(r"\b(?:given_)?size(\d+)", "\n".join(body))})
         sizes = {"count": (Range(1, most), tensor.count)} if is_sized else {}
         sizes |= {f"size{at}": (Range(*self._scope.box[at]), self._scope.sizes[at]) for at in used}
         parameters = [f"{c_type}* __restrict__ {name}" for name, c_type in code.parameters.values()]

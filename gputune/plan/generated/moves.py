@@ -1,6 +1,7 @@
 """Operators that move elements, or count them."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +41,8 @@ def counting(shape: Dims, axis: int) -> Tensor:
 
 
 def size_of(size: Dim) -> Tensor:
-    return Tensor((), "int64", lambda code, at: str(size))
+    """In 64 bits, however narrow the kernel's indices are."""
+    return Tensor((), "int64", lambda code, at: re.sub(r"\bsize(?=\d)", "given_size", str(size)))
 
 
 def sliced(x: Tensor, shape: Dims, starts: dict[int, tuple[Dim, int]]) -> Tensor:

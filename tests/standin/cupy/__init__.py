@@ -312,6 +312,9 @@ class _Libcuda:
 
     cuGraphExecDestroy = cuGraphDestroy
 
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        return 0
+
     def cuDevicePrimaryCtxGetState(self, device, flags, active):
         active[0] = device.value in cuda._contexts
         return 0
