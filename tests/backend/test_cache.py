@@ -64,6 +64,7 @@ def test_a_whole_file_under_another_name_is_damaged(folder):
     assert (cache.read_sealed(one), cache.read_sealed(other)) == (b"one", None)
 
 
+@pytest.mark.long
 def test_a_damaged_cache_fails_no_trial_and_no_plan(folder):
     code = """
 import gputune as gt

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 
+import pytest
 from draws import VARIANTS
 from support import ROOT, column
 
@@ -53,6 +54,7 @@ def test_each_row_has_a_step_and_a_line_in_the_table(tmp_path):
     assert {line[-1] for line in gpu_summary.rows(results, "resnet50")} == {*names, gpu_summary.UNMEASURED}
 
 
+@pytest.mark.long
 def test_the_steps_draw_every_variant_and_repeat_no_test(tmp_path):
     def selected(name, *files):
         arguments = [*every_step(tmp_path)[name].arguments, *files, "--collect-only"]
@@ -65,6 +67,7 @@ def test_the_steps_draw_every_variant_and_repeat_no_test(tmp_path):
     assert selected("split-k") and {test.partition("::")[0] for test in rest} == {other}
 
 
+@pytest.mark.long
 def test_what_a_failed_or_stopped_step_had_found_is_in_the_tables(tmp_path):
     layer = {"workload": gt.Dense((4, 8), (2, 8)).to_dict(), "default": 4e-3, "tuned": 1e-3, "vendor": 2e-3, "note": ""}
     wrong = {"op": "dense", "variant": "volta", "dtype": "float16", "failure": "wrong"}
@@ -83,6 +86,7 @@ def test_what_a_failed_or_stopped_step_had_found_is_in_the_tables(tmp_path):
     assert "| 0.50 s at most, 4.0 s in all, 0 launches later |" in table
 
 
+@pytest.mark.long
 def test_the_stand_in_says_that_its_times_are_made_up_and_leaves_no_records_to_commit(tmp_path):
     step = gpu_check.standin_steps(tmp_path)["tune"]
     (source := tmp_path / "net.csv").write_text("op,input,weight\nadd,4x8,8")
@@ -106,6 +110,7 @@ def test_a_second_call_goes_on_where_the_first_stopped(tmp_path, capsys):
     assert [result["verdict"] for result in results.values()] == ["passed", "failed", *["passed"] * 3]
 
 
+@pytest.mark.long
 def test_tuning_adds_up_over_calls_and_the_summary_is_ready_to_commit(standin, tmp_path, monkeypatch):
     standin(replay_once=True)
     monkeypatch.setenv("PYTHONPATH", next(folder for folder in sys.path if folder.endswith("standin")))

@@ -29,6 +29,7 @@ def net(tmp_path, monkeypatch):
     return "net.csv"
 
 
+@pytest.mark.long
 def test_tune_show_and_export(cli, net):
     status, output, errors = cli("tune", net, "--trials", 4, "--runner", "offline", "--target", "a100")
     assert (
@@ -76,6 +77,7 @@ def test_tasks_says_what_is_not_tuned(cli):
     )
 
 
+@pytest.mark.long
 def test_doctor_says_how_to_mend(cli, monkeypatch):
     monkeypatch.setattr("gputune.backend.gpu.has_nvidia_device", lambda: False)
     status, output, _ = cli("doctor")
@@ -90,6 +92,7 @@ def findings(cli):
     return status, {check["name"]: (check["ok"], check["detail"]) for check in json.loads(output)["checks"]}
 
 
+@pytest.mark.long
 def test_doctor_runs_a_kernel_and_reports_any_failure(cli, standin, monkeypatch, tmp_path):
     monkeypatch.setattr("gputune.backend.gpu.has_nvidia_device", lambda: True)
     (tmp_path / "torch.py").write_text(
@@ -146,6 +149,7 @@ def test_the_main_loop_is_found_in_a_listing():
     assert sass.main_loop(listing, "k") == sass.MainLoop({"FFMA": 3, "LDG": 2, "STS": 1, "BRA": 1}, 2.5)
 
 
+@pytest.mark.long
 def test_bench_compares_on_a_gpu_and_only_estimates_offline(cli, net, runner, request):
     cli("tune", net, "--trials", 4, "--runner", runner)
     result = json.loads(cli("bench", net, "--runner", runner, "--json")[1])
@@ -190,6 +194,7 @@ def test_names_stay_text_in_the_page_the_table_and_the_csv(cli, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_the_latency_curve_falls_from_the_defaults_to_the_total(tmp_path):
     result = gt.tune([gt.Task(DENSE, 3), gt.Task(ADD)], tmp_path / "r.h5", 8, runner="offline")
     trials, seconds = zip(*latency_curve(all_series(read_records(tmp_path / "r.h5"))), strict=True)
@@ -221,6 +226,7 @@ def test_the_report_shows_changes_beyond_noise(cli, tmp_path):
     assert cli("report", tmp_path / "new.h5", "-o", tmp_path / "new.h5")[0] == 2
 
 
+@pytest.mark.long
 def test_the_example_of_a_users_kernel_tunes_exports_and_loads(tmp_path):
     code = """
 import runpy, sys, numpy as np, gputune as gt

@@ -102,6 +102,7 @@ def test_a_layer_that_cannot_be_shrunk_for_the_cpu_says_so(workload, refused):
     assert bool(built_in(workload).host_obstacle()) == refused
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("arguments", ["--help", "tasks resnet18", "tasks mobilenet_v2 --json"])
 def test_a_full_standard_output_is_one_message(arguments):
     with open("/dev/full", "w") as full:  # noqa: PTH123
@@ -117,6 +118,7 @@ def test_a_lost_output_keeps_a_failing_status(status, cli, monkeypatch):
         assert cli("tasks", "resnet18") == (status or 1, "", NO_SPACE)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_run_that_can_print_nothing_still_saves(closed, tmp_path):
     (tmp_path / "net.csv").write_text("name,op,input,weight\nsum,broadcast_add,3x5x8,8\n")

@@ -65,6 +65,7 @@ def test_a_bad_list_is_refused(cli, flags, message):
     assert status == 2 and message in errors
 
 
+@pytest.mark.long
 def test_each_command_takes_both_batch_sizes(cli, tiny, tmp_path):
     flags = ("--batch", "1,8", "--records", tmp_path / "r.h5")
     tuned = json.loads(cli("tune", "tiny", *flags, "--runner", "offline", "--trials", 2, "--json")[1])["tasks"]
@@ -146,6 +147,7 @@ def test_a_shape_may_have_ranges():
     assert parse_named_shape("input_ids=1..8x1..512") == ("input_ids", (gt.Range(1, 8), gt.Range(1, 512)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("runner", ["offline", "cuda"])
 def test_bench_and_inspect_go_through_a_ranges_pieces(cli, standin_torch, tmp_path, runner):
     (tmp_path / "net.csv").write_text("op,input,name,count\nrms_norm,3..8x16,norm,2")

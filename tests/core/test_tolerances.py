@@ -28,6 +28,7 @@ def tensor_core_sums(x, w, products, bits):
     return sums
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("depth", [64, 1024, 8192])
 @pytest.mark.parametrize(("dtype", "precision", "products", "bits"), RULES)
 def test_tensor_core_sums_pass_with_a_margin_of_2_and_a_lost_term_does_not(dtype, precision, products, bits, depth):

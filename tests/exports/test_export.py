@@ -63,6 +63,7 @@ def assert_runs_from_manifest(folder):
         assert "#include" not in text and (folder / entry["cubin"]).read_bytes()[:4] == b"\x7fELF"
 
 
+@pytest.mark.long
 def test_each_kernel_runs_from_the_manifest_and_source_alone(folder, caplog):
     assert_runs_from_manifest(folder)
     written = manifest(folder)
@@ -181,6 +182,7 @@ def test_the_four_outcomes_of_a_lookup(records):
             gt.load(records, "offline", target, strict=True).prepare([workload])
 
 
+@pytest.mark.long
 def test_records_of_two_devices_and_a_service_that_loads_both(standin, records, tmp_path, cli, monkeypatch):
     path, gpus = (
         shutil.copy(records, tmp_path),
@@ -248,6 +250,7 @@ def shared_records(tmp_path_factory):
     return path
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("networks", "sizes"),
     [

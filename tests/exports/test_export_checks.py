@@ -49,6 +49,7 @@ def loader(folder, work, faults=()):
     return load
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("multiply", MULTIPLIES)
 def test_a_faulty_multiply_never_reaches_the_caller(multiply, standin, tmp_path):
     layer, (target, _, *fault) = faulty(standin, multiply), MULTIPLIES[multiply]
@@ -80,6 +81,7 @@ def test_c_goes_by_a_failure_that_python_found(generated, standin, tmp_path, mon
     assert loader(generated, tmp_path)()[0] == 710
 
 
+@pytest.mark.long
 def test_a_tf32_kernel_is_held_to_its_own_reference(standin, tmp_path):
     layer = gt.Dense((48, 64), (40, 64))
     folder = exported(tmp_path, one_layer(tmp_path / "n.onnx", layer, random_inputs(layer)), "a100", precision="tf32")

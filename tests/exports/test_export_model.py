@@ -72,6 +72,7 @@ np.save(sys.argv[2], gt.load(sys.argv[1], "cuda", compile=False).model().run({"i
     assert_close(np.load(tmp_path / "x.npy"), expected)
 
 
+@pytest.mark.long
 def test_two_threads_run_a_transformer_at_three_lengths(records, tmp_path, cli):
     path, folder = small_transformer(tmp_path / "net.onnx"), tmp_path / "export"
     status, said, errors = cli("export", records, "-o", folder, "--model", path, "--shape", "ids=1x3..20")
@@ -111,6 +112,7 @@ def test_the_frozen_sample_opens_and_runs(tmp_path, version):
             assert_close(got, np.array(case["output"], np.float32))
 
 
+@pytest.mark.long
 def test_a_module_is_exported_with_a_range(records, tmp_path):
     torch = pytest.importorskip("torch")
     from torch_models import UNet

@@ -37,7 +37,7 @@ def value(formula, sizes):
 
 
 def assert_runs_from_manifest(folder):
-    assert manifest(folder)["format"] == 3
+    assert manifest(folder)["format"] == (2 if folder == FROZEN else 3)
     for kernel in manifest(folder)["kernels"]:
         sizes = {name: low for name, low, _ in kernel["ranges"]}
         workload = workload_from_dict(kernel["workload"]).within(sizes)

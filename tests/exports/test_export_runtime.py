@@ -201,7 +201,7 @@ def test_two_threads_serve_any_sizes_without_allocating(folder, tmp_path):
 
 @pytest.mark.parametrize("compiler", [["gcc", "-std=c99"], ["g++", "-std=c++17", "-x", "c++"]], ids=["C99", "C++17"])
 def test_the_runtime_compiles_without_warnings(folder, tmp_path, compiler):
-    nothing = Plan((), (), (Port("y", "bool", 0),), (Route((), (((),),), (), 0),), {}, (), (), (), 0, ())
+    nothing = Plan((), (), (Port("y", "bool", 0),), (Route((), ((),), (), 0),), {}, (), (), (), 0, ())
     empty = export(nothing, tmp_path / "empty", "model")
     options = ["-O2", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror", "-isystem", cuda_include(), "-c"]
     files = [folder / "gputune.c", folder / "model_example.c", empty / "model.c"]

@@ -31,6 +31,7 @@ def export(records, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, "NCHW"), (torch.float16, "NHWC")])
 def test_the_export_has_the_modules_workloads(dtype, layout, export, tmp_path):
     tail = nn.Flatten(2), nn.Conv1d(2, 3, 3, 2), nn.GELU(), nn.ConvTranspose1d(3, 2, 3, 2)
@@ -52,6 +53,7 @@ class Masked(nn.Module):
         return {"states": (y, y[:, ::2].sum(1)), "cache": object(), "mask": mask + 1, "loss": None}
 
 
+@pytest.mark.long
 def test_inputs_and_outputs_are_named_and_equal_ranges_vary_together(export, tmp_path):
     module, examples = Masked(), {"mask": torch.ones(1, 1), "x": torch.randn(1, 1, 4), "scale": 2.0}
     model = export(module, examples, {"x": (2, gt.Range(1, 4), 4), "mask": (2, gt.Range(1, 4))})
@@ -79,6 +81,7 @@ class Counting(nn.Module):
         return x + self.total.add_(1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("module", "shapes", "cause"),
     [

@@ -64,6 +64,7 @@ def test_folding_and_fusion(cnn):
     assert sorted(tasks.untuned) == [f"1 × {op}" for op in ("Concat", "LRN")]
 
 
+@pytest.mark.long
 def test_a_network_matches_onnx_runtime_untuned_half_tuned_and_tuned(cnn, runner, tmp_path):
     tasks, records = gt.load_tasks(cnn, shapes={"x": (2, 3, 13, 13)}), tmp_path / "r.h5"
     assert_matches(gt.load(None, runner), cnn, x=(2, 3, 13, 13))
@@ -119,6 +120,7 @@ def test_the_packages_resnet50_is_the_built_in_one_and_a_softmax():
     assert tasks[-1].workload == gt.Norm((1, 1000), "softmax")
 
 
+@pytest.mark.long
 def test_squeezenet_with_random_weights_matches(tmp_path):
     path = with_random_weights("squeezenet", tmp_path / "m.onnx")
     assert_matches(gt.load(None, "offline"), path, data_0=(1, 3, 224, 224))
@@ -128,6 +130,7 @@ def cases_of(op):
     return [case for case in node_cases() if [node.op_type for node in case.model.graph.node] == [op]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("op", ["Conv", "Gemm", "MatMul", "Add", "Sum"])
 def test_the_packages_own_cases_of_tuned_operators(op, tmp_path):
     assert len(cases_of(op)) >= 3
@@ -137,6 +140,7 @@ def test_the_packages_own_cases_of_tuned_operators(op, tmp_path):
         assert kind == "right" or (empty and "at least 1, not 0" in reason), (case.name, reason)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("half", [0, 1])
 def test_a_case_of_the_package_for_each_generated_operator(half, tmp_path):
     """benchmarks/models/onnx_node_cases.py runs them all."""

@@ -28,6 +28,7 @@ def assert_rounded_once(got, exact):
     np.testing.assert_allclose(got.astype(np.float64), exact, rtol=float(ml_dtypes.finfo(got.dtype).eps))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("constant_weight", [False, True])
 def test_a_gemm_rounds_only_its_result(constant_weight, tmp_path):
     """Each product is 102,400, which float16 cannot hold."""

@@ -37,6 +37,7 @@ def assert_same(got, module, *inputs):
         torch.testing.assert_close(got, copy.deepcopy(module).eval()(*inputs), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_a_patched_residual_cnn_matches_and_leaves_the_original_alone(runner, device, layout, tmp_path):
     memory_format = torch.channels_last if layout == "NHWC" else torch.contiguous_format
@@ -52,6 +53,7 @@ def test_a_patched_residual_cnn_matches_and_leaves_the_original_alone(runner, de
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_patched_transformer_layer_matches(runner, device, tmp_path):
     torch.manual_seed(0)
     module, x = (
@@ -94,6 +96,7 @@ class Decoder(nn.Module):
         return self.linear(self.longer(x + (self.line(x) + self.shift)))
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Using padding")
 @pytest.mark.parametrize("freeze", [False, True])
 def test_1d_and_transposed_convolutions_are_layers(freeze):
@@ -119,6 +122,7 @@ class Awkward(nn.Module):
         return z.transpose(2, 3).view(-1), self.line(y.flatten(2)), self.wide(y.double())
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Using padding")
 def test_what_is_left_to_pytorch_is_listed_with_the_reason():
     module = Awkward()

@@ -143,6 +143,7 @@ def test_each_operator_has_a_case(tmp_path):
     assert {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node if node.output[0] in names} == supported
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("cases", "dtype", "opset"),
     [

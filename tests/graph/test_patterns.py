@@ -111,6 +111,7 @@ def test_a_bert_layer_is_seven_launches_of_ours(bert, runner, plans):
     assert kinds == ["dense", "generated", "attention", "dense", "norm", "dense", "dense", "norm"]  # one makes the mask
 
 
+@pytest.mark.long
 def test_one_tuning_run_serves_every_size_of_a_range(bert, tmp_path):
     shapes = {"x": (gt.Range(1, 2), gt.Range(1, 3), 16)}
     tasks = gt.load_tasks(bert, shapes=shapes)
@@ -136,6 +137,7 @@ def test_a_size_that_cannot_be_a_range_is_listed_as_untuned(tmp_path):
     assert list(workloads(path, shapes={"x": (gt.Range(2, 9), 3)})) == [gt.Norm((gt.Range(2, 9), 3), "softmax")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_llama_block(dtype):
     module, x = (item.to(getattr(torch, dtype)) for item in (LlamaBlock("silu"), torch.randn(2, 5, 16)))
@@ -164,6 +166,7 @@ def test_both_readers_find_the_same_and_run_it(make, tmp_path):
     patched_matches(module, x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("batch", [1, 2])
 def test_multihead_attention_needs_no_transposes(batch):
     module, x = nn.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True), torch.randn(batch, 5, 16)
@@ -201,6 +204,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_attention_is_matched_only_where_it_is_the_same(name):
     function, settings = SPELLINGS[name]
@@ -263,6 +267,7 @@ NORMS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_is_matched_only_where_it_is_the_same(name):
     function, expected = NORMS[name]

@@ -67,6 +67,7 @@ NETS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", NETS)
 def test_one_region_reads_live_weights_and_asks_for_the_frozen_ones_workloads(name, runs):
     net, x = NETS[name]()

@@ -119,6 +119,7 @@ def test_gradients_and_missing_operators_stay_with_pytorch_with_a_warning(lib):
     assert said == ["gputune leaves to PyTorch: 0, 1 (this conv3d is not supported)"]
 
 
+@pytest.mark.long
 def test_generating_compiles_no_more_for_more_tokens_and_its_tasks_can_be_tuned(lib, loads, tmp_path):
     net, ids = Decoder().eval(), torch.tensor([[1, 2, 3]])
     patched = lib.patch(net)
@@ -177,6 +178,7 @@ SIZED = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SIZED)
 def test_a_symbolic_graph_is_right_far_from_its_first_size(lib, name):
     net = Sized(SIZED[name])

@@ -38,6 +38,7 @@ def replaced(work):
     return message
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("op", "variant"), VARIANTS)
 def test_a_right_kernel_passes(op, variant, cuda):
     def change(rng, workload):
@@ -158,6 +159,7 @@ def test_nearest_and_ranged_kernels_are_checked(standin, tmp_path):
     called(lib, gt.Dense((33, 64), (40, 64), "float16"))
 
 
+@pytest.mark.long
 def test_a_row_that_is_wrong_bars_a_kernel_that_would_pass(standin, tmp_path):
     layer = faulty(standin, "volta")
     gt.tune(layer, path := tmp_path / "r.h5", 1, runner="cuda")

@@ -99,6 +99,7 @@ def test_nan_passes_through_activations(runner):
     assert np.array_equal(to_host(lib.broadcast_add(a, a, "relu6")), [np.nan, 0, 6], equal_nan=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("variant", ["winograd2", "simt_repacked"])
 def test_bind_repacks_once_and_plain_calls_never_serve_a_stale_repack(runner, variant, monkeypatch):
     conv = gt.Conv2d((1, 16, 6, 6), (16, 16, 3, 3), padding=1, residual=True)

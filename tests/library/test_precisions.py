@@ -244,6 +244,7 @@ def test_released_files_serve_tf32(standin, options):
     assert_close(y, expected_of(FULL, inputs))
 
 
+@pytest.mark.long
 def test_full_precision_records_serve_a_module_that_may_use_tf32(torch, standin_torch, tmp_path):
     standin_torch(gpus=[A100], torch=False, exports=[str(tmp_path / "kernels")])
     module, x = torch.nn.Conv2d(4, 4, 3), torch.randn(1, 4, 6, 6)

@@ -50,6 +50,7 @@ def test_a_range_in_the_wrong_place_is_named(make, message):
         make()
 
 
+@pytest.mark.long
 def test_one_tuning_run_serves_every_size_with_no_further_kernel(runner, tmp_path, monkeypatch):
     layer = gt.Dense((R(1, 2), R(2, 9), 24), (20, 24), bias=True, activation="relu")
     [result] = gt.tune(gt.Task(layer, name="fc"), tmp_path / "r.h5", 5, runner=runner).tasks

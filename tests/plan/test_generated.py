@@ -67,6 +67,7 @@ def random_step(net, rng, x, shape, earlier):
     )()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(6))
 def test_random_chains_match_onnx_runtime(seed, runner, tmp_path):
     rng = random.Random(seed)

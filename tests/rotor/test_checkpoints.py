@@ -176,6 +176,7 @@ def test_stages_from_records(tmp_path):
         gt.stages_from_records([ADD, gt.Dense((1, 1), (1, 1))], tmp_path / "r.h5")
 
 
+@pytest.mark.long
 def test_the_pytorch_example_gets_the_same_gradients_from_less_memory():
     pytest.importorskip("torch")
     output = run_python(

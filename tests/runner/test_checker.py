@@ -118,6 +118,7 @@ def run(workload, changes, old="", new=""):
         check_kernel(device, kernel, device.load(kernel), case, operator.tolerance(config, case))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault):
     subject, old, new, failure = FAULTS[fault]

@@ -52,6 +52,7 @@ def pool(tmp_path):
             process.wait()
 
 
+@pytest.mark.long
 def test_workers_may_die_and_join_in_mid_run(pool, tmp_path):
     client, start_worker = pool
     first = start_worker()
@@ -69,6 +70,7 @@ def test_workers_may_die_and_join_in_mid_run(pool, tmp_path):
     assert column(path, "failure") == [""] * 20 and all(task.check for task in result.tasks)
 
 
+@pytest.mark.long
 def test_measurements_go_to_workers_with_a_matching_gpu(standin, pool, monkeypatch, tmp_path):
     client, start_worker = pool
     start_worker()
@@ -132,6 +134,7 @@ def test_a_result_that_never_arrives_holds_up_no_other_run(pool, monkeypatch):
         released.set(), stuck.close(), other.close()
 
 
+@pytest.mark.long
 def test_of_two_workers_on_one_gpu_only_one_measures(standin, pool, monkeypatch, tmp_path, caplog):
     client, start_worker = pool
     first = start_worker("--resources", "GPU=1")

@@ -61,6 +61,7 @@ def test_the_device_keeps_its_share_and_no_more(standin):
     assert 24_000 < counts["allocated"] < 25_000
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 def test_tuning_and_calls_need_no_compiler_of_cupys(standin, tmp_path):
     standin(nvrtc=13)
@@ -75,6 +76,7 @@ def test_tuning_and_calls_need_no_compiler_of_cupys(standin, tmp_path):
     assert_close(out.get().T, DENSE.reference(inputs))
 
 
+@pytest.mark.long
 def test_slow_set_up_does_not_count_against_a_candidate(standin):
     standin(first_launch_seconds={"copy": 2})
     [task] = gt.tune(gt.Task(Scale("right")), trials=1, runner="cuda", timeout=1).tasks
@@ -109,6 +111,7 @@ def test_the_driver_agrees_with_cupy(cuda):
     assert driver.has_context(device.info.bus_id)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("listed", "parent_uses_gpu", "disturbed"), [(1, False, False), (2, False, True), (2, True, False), (3, True, True)]
 )

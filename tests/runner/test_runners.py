@@ -27,6 +27,7 @@ from gputune.tuner.state import TaskState
 V100, H100 = ["Tesla V100-SXM2-32GB", 70], ["NVIDIA H100 80GB HBM3", 90]
 
 
+@pytest.mark.long
 def test_tuning_starts_from_the_default_and_names_a_checked_winner(runner, tmp_path):
     result = gt.tune(
         [gt.Task(DENSE, 2, "first"), ADD, gt.Task(DENSE, name="second")], tmp_path / "r.h5", 10, runner=runner
@@ -40,6 +41,7 @@ def test_tuning_starts_from_the_default_and_names_a_checked_winner(runner, tmp_p
     assert gt.tune([DENSE, ADD], tmp_path / "r.h5", 10, runner=runner).new_trials == 0
 
 
+@pytest.mark.long
 def test_each_failure_is_typed_and_the_run_goes_on(runner, tmp_path):
     failures = ["wrong", "unwritten", "fault", "timeout", "compile", "launch"]
     tasks = [gt.Task(Scale(*failures, name="broken")), gt.Task(Scale("fault", "right"))]
@@ -60,6 +62,7 @@ def test_an_unchecked_estimate_never_wins_even_in_a_tie():
     assert stored.kernel and state.result(gt.Task(ADD)).config == checked
 
 
+@pytest.mark.long
 def test_tensors_too_large_for_the_device_drop_the_task(runner):
     huge, small = gt.tune([gt.Dense((2**19, 2**19), (8, 2**19)), ADD], trials=2, runner=runner).tasks
     assert "too large" in huge.dropped and (huge.trials, small.trials) == (0, 2)
@@ -87,6 +90,7 @@ def test_a_compiler_without_the_target_is_one_error(monkeypatch):
         gt.tune(ADD, runner="offline")
 
 
+@pytest.mark.long
 def test_like_gpus_share_the_work_and_unlike_ones_stay_apart(standin, tmp_path, caplog):
     standin(gpus=[V100, H100, V100])
     path = tmp_path / "r.h5"
@@ -103,6 +107,7 @@ def test_like_gpus_share_the_work_and_unlike_ones_stay_apart(standin, tmp_path, 
         gt.tune(ADD, runner="cuda", target="a100")
 
 
+@pytest.mark.long
 def test_a_failing_gpu_is_retired_and_no_candidate_is_blamed(standin, tmp_path, caplog):
     standin(gpus=[V100, V100])
 
@@ -117,6 +122,7 @@ def test_a_failing_gpu_is_retired_and_no_candidate_is_blamed(standin, tmp_path, 
         gt.tune(ADD, runner="cuda")
 
 
+@pytest.mark.long
 def test_a_run_starts_by_timing_the_winners_again(standin, tmp_path, caplog, cli):
     path = tmp_path / "r.h5"
     before = gt.tune(ADD, path, 8, runner="cuda").tasks[0]
@@ -130,6 +136,7 @@ def test_a_run_starts_by_timing_the_winners_again(standin, tmp_path, caplog, cli
     assert cli("report", path, "-o", tmp_path / "r.html", "--fail-on-regression", 50)[0] == 3
 
 
+@pytest.mark.long
 def test_a_night_with_no_free_memory_loses_nothing(standin, tmp_path, caplog):
     path = tmp_path / "r.h5"
     layer = gt.Dense((1, 512), (260, 512))
@@ -143,6 +150,7 @@ def test_a_night_with_no_free_memory_loses_nothing(standin, tmp_path, caplog):
     assert set(column(path, "failure")) == {"", "busy"}
 
 
+@pytest.mark.long
 def test_a_winner_comes_back_after_it_was_timed_at_a_bad_moment(standin, tmp_path):
     path = tmp_path / "r.h5"
     first = gt.tune(ADD, path, 6, runner="cuda", strategy="replay-func").tasks[0]
@@ -161,6 +169,7 @@ def test_a_winner_comes_back_after_it_was_timed_at_a_bad_moment(standin, tmp_pat
     ] == pytest.approx(first.seconds)
 
 
+@pytest.mark.long
 def test_warm_and_cold_timings_do_not_mix_and_repacking_is_timed_apart(standin, tmp_path):
     class Repacked:
         def ask(self, task, count):

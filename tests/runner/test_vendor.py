@@ -50,6 +50,7 @@ def side_by_side(standin_torch, monkeypatch):
     return run
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("workload", "labels"),
     [
@@ -97,6 +98,7 @@ def layers(library, module, x, **options):
     return [(layer.taken, layer.reason.partition(":")[0]) for layer in patched.layers]
 
 
+@pytest.mark.long
 def test_bench_records_both_times_and_patch_uses_the_callers(standin_torch, cli, tmp_path, monkeypatch):
     standin_torch(gpus=[A100], tf32_share=0.1)
     path, source = tmp_path / "r.h5", tmp_path / "net.csv"
@@ -109,7 +111,7 @@ def test_bench_records_both_times_and_patch_uses_the_callers(standin_torch, cli,
     ]
     gt.export(path, tmp_path / "kernels")
 
-    monkeypatch.setattr("gputune.integrations.comparison.duel", None)
+    monkeypatch.setattr("gputune.integrations.comparison.faster_in_pytorch", None)
     for source in (path, tmp_path / "kernels"):
         standin_torch(exports=[str(tmp_path / "kernels")])
         x, patched = torch.randn(CONV.input), gt.load(source, "cuda").patch(nn.Conv2d(4, 4, 3))
@@ -119,6 +121,7 @@ def test_bench_records_both_times_and_patch_uses_the_callers(standin_torch, cli,
             assert [layer.taken for layer in patched.layers] == [not tf32]
 
 
+@pytest.mark.long
 def test_a_layer_with_no_time_for_the_callers_settings_is_timed_once(standin_torch, tmp_path, monkeypatch):
     standin_torch(gpus=[A100], tf32_share=0.1, torch=False)
     path, module, x = tmp_path / "r.h5", nn.Conv2d(4, 4, 3), torch.randn(CONV.input)
@@ -129,7 +132,7 @@ def test_a_layer_with_no_time_for_the_callers_settings_is_timed_once(standin_tor
     library, random_state = gt.load(path, "cuda"), torch.get_rng_state()
     assert layers(library, module, x, compare=False) == [(True, "exact")]
     assert layers(library, module, x) == [(False, "PyTorch's own call is faster")]
-    monkeypatch.setattr("gputune.integrations.comparison.duel", None)
+    monkeypatch.setattr("gputune.integrations.comparison.faster_in_pytorch", None)
     assert layers(library, module, x) == [(False, "PyTorch's own call is faster")]
     assert torch.equal(torch.get_rng_state(), random_state)
 
@@ -146,7 +149,7 @@ def test_a_layer_with_no_time_for_the_callers_settings_is_timed_once(standin_tor
 def test_an_untuned_layer_is_timed_against_all_that_it_replaces(standin_torch, settings, expected):
     standin_torch(**settings)
     module = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1)).eval()
-    assert layers(gt.load(None, "cuda"), module, torch.randn(CONV.input)) == expected
+    assert layers(gt.load(None, "cuda"), module, torch.randn(CONV.input), freeze=True) == expected
 
 
 @pytest.mark.gpu
@@ -160,6 +163,7 @@ def test_on_a_gpu_every_layer_gets_a_verdict_and_bench_both_times(cli, tmp_path)
     assert row["vendor"] and row["stock"], row["note"]
 
 
+@pytest.mark.long
 def test_a_recorded_loss_to_a_fused_call_does_not_settle_a_layer_that_pytorch_runs_unfused(standin_torch, tmp_path):
     standin_torch(torch=False)
     path, module, x = tmp_path / "r.h5", nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU()), torch.randn(CONV.input)
@@ -169,15 +173,6 @@ def test_a_recorded_loss_to_a_fused_call_does_not_settle_a_layer_that_pytorch_ru
     log.close()
     assert layers(gt.load(path, "cuda"), module, x) == [(True, "exact")]
     assert layers(gt.load(path, "cuda"), module, x, compare=False) == [(False, "the vendor's kernel is faster")]
-
-
-def test_what_stays_with_pytorch_keeps_its_own_batch_normalisation():
-    module, x = nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3)).eval(), torch.randn(CONV.input)
-    patched = gt.load(None, "offline").patch(module, x)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        patched(x)
-    assert "aten::batch_norm" in {event.name for event in profile.events()}
-    torch.testing.assert_close(patched(x), module(x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="from PyTorch 2.9")

@@ -26,6 +26,7 @@ SPACES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("space", SPACES)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_contract(strategy, space):

@@ -88,6 +88,7 @@ def test_a_private_export_and_a_new_cache_are_never_open(seen, tmp_path, monkeyp
     assert stat.S_IMODE(cache_folder().stat().st_mode) == 0o700
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["-lineinfo"], ["-G"]])
 def test_an_export_names_no_host_user_gpu_or_folder(flags, standin, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

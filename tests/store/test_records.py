@@ -66,6 +66,7 @@ def test_each_format_opens_whole_and_takes_more(tmp_path, cli, version):
     assert cli("report", tmp_path / "records.h5", "-o", tmp_path / "r.html")[0] == 0
 
 
+@pytest.mark.long
 def test_kills_lose_nothing_that_was_saved(tmp_path):
     path, calls, rng = tmp_path / "r.h5", tmp_path / "calls", random.Random(0)
     kept = []
@@ -85,6 +86,7 @@ def test_kills_lose_nothing_that_was_saved(tmp_path):
     assert len(kept) == len(set(column(path, "config"))) == 900
 
 
+@pytest.mark.long
 def test_two_runs_and_an_open_reader_share_a_file(tmp_path):
     path = tmp_path / "r.h5"
     tune(path)
@@ -176,6 +178,7 @@ def test_a_bad_file_is_named_and_left_as_it_was(tmp_path, spoil, message):
     assert path.read_bytes() == before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("limit", [3000, 12000])
 def test_a_full_disk_is_named_and_loses_nothing_saved(tmp_path, limit):
     path = tmp_path / "r.h5"
@@ -247,6 +250,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "time"])
 def test_a_stopped_run_saves_prints_and_leaves_no_process(tmp_path, how):
     path = tmp_path / "r.h5"

@@ -34,6 +34,7 @@ def marking(tmp_path):
     assert not mark.exists()
 
 
+@pytest.mark.long
 def test_a_built_in_kernel_runs_from_our_templates(marking, tmp_path, cli):
     net = Builder(x=[24, 40])
     model = net.save(tmp_path / "n.onnx", net.Relu(net.Gemm("x", net.random(36, 40), net.random(36), transB=1)))
@@ -72,6 +73,7 @@ def test_a_config_cannot_carry_code():
         operator.render(operator.default() | {"A = 1; int B": 1})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("op", ["custom", "generated", "later"])
 @pytest.mark.parametrize("name", ["../outside", "/outside", "a/b", "", None])
 def test_a_name_never_becomes_a_path(op, name, tmp_path):
@@ -81,6 +83,7 @@ def test_a_name_never_becomes_a_path(op, name, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"r.h5", "r.h5.lock"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -135,6 +135,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "variant", "dtype"),
     [
@@ -207,6 +208,7 @@ def test_no_estimate_is_under_the_roofline():
             assert min(map(operator.estimate, operator.space().configs())) >= operator.roofline()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("variant", ["simt", "volta", "mma"])
 def test_tiles_have_no_bank_conflicts_and_causal_blocks_are_skipped(variant):
     def traffic(causal):

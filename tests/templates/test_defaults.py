@@ -28,6 +28,7 @@ def draw(rng, op, variant):
     return draw_ranges(rng, workload) if rng.random() < 0.4 else workload
 
 
+@pytest.mark.long
 def test_defaults_are_valid_for_any_shape_on_any_target():
     rng = random.Random(0)
     huge = [
@@ -72,6 +73,7 @@ def test_defaults_use_the_tensor_cores_that_the_gpu_has(target, dtype, precision
     assert variant(gt.Attention((1, 12, 128, 64), (1, 12, 128, 64), dtype=dtype)) == attention
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("target", "dtype"), [("v100", "float16"), ("a100", "bfloat16"), ("v100", "float32")])
 @pytest.mark.parametrize(("m", "n", "k"), [(4096, 4096, 4096), (128, 768, 768), (1, 4096, 4096)])
 def test_a_default_does_not_spill_and_is_estimated_near_the_best(m, n, k, target, dtype):
@@ -82,6 +84,7 @@ def test_a_default_does_not_spill_and_is_estimated_near_the_best(m, n, k, target
     assert operator.estimate(default) <= 1.25 * min(map(operator.estimate, operator.space().configs()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("op", "variant"), VARIANTS)
 def test_the_plainest_config_is_one_valid_launch_on_any_target(op, variant):
     rng = random.Random(f"{op} {variant}")

@@ -33,6 +33,7 @@ def observed(case):
     return json.loads(json.dumps(seen))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['name']} {case['target']}")
 def test_the_kernel_is_the_same(case):
     seen = observed(case)

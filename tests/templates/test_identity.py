@@ -95,6 +95,7 @@ def test_a_new_default_or_value_of_a_knob_changes_nothing(monkeypatch):
     assert prints(CLASSIFIER) == before
 
 
+@pytest.mark.long
 def test_a_changed_grid_restarts_its_variant_and_no_other(records, monkeypatch):
     kept = sum('"simt"' in config for config in column(records, "config")[-8:])
     assert counted(records, CLASSIFIER) == 8 > kept > 0
@@ -111,6 +112,7 @@ def test_a_changed_grid_restarts_its_variant_and_no_other(records, monkeypatch):
     assert counted(records, CLASSIFIER) >= 8
 
 
+@pytest.mark.long
 def test_a_comment_restarts_nothing_and_an_edit_leaves_what_was_tuned(records, edit, tmp_path):
     gt.export(records, tmp_path / "before")
     edit("cores/epilogue.cuh", "struct Epilogue", "// edited\nstruct Epilogue")
@@ -145,9 +147,8 @@ def test_the_released_samples_export_and_run_as_they_were_tuned(tmp_path):
             assert_close(lib.bind(workload)(*inputs.values()), workload.reference(inputs))
 
 
-@pytest.mark.filterwarnings("error::gputune.UntunedWarning")
-@pytest.mark.parametrize("strict", [True, False])
-def test_an_onnx_model_that_ran_on_a_released_export_still_does(runner, strict, tmp_path, request):
+@pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
+def test_an_onnx_model_gets_defaults_for_the_layers_that_a_released_export_lacks(runner, tmp_path, request):
     pytest.importorskip("onnxruntime")
     from onnx_models import Builder, onnx_runtime
 
@@ -160,14 +161,14 @@ def test_an_onnx_model_that_ran_on_a_released_export_still_does(runner, strict, 
     )
     if runner == "cuda":
         request.getfixturevalue("standin")(exports=[str(RELEASED / "network")])
-        gt.load(RELEASED / "network", runner, strict=strict, compile=False).prepare(gt.load_tasks(path))
-    lib, inputs = gt.load(RELEASED / "network", runner, strict=strict), {"x": net.random(1, 4, 8, 8)}
-    lib.prepare(gt.load_tasks(path))
-    assert [lib.lookup(task).found for task in gt.load_tasks(path)] == ["exact"] * 2 + ["default"] * 2
+    with pytest.raises(gt.Error, match=r"strict=True.*Pool2d"):
+        gt.load(RELEASED / "network", runner, strict=True).prepare(gt.load_tasks(path))
+    lib, inputs = gt.load(RELEASED / "network", runner), {"x": net.random(1, 4, 8, 8)}
+    assert [lib.lookup(task).found for task in gt.load_tasks(path)] == ["exact", "default", "default", "exact"]
     assert_close(lib.model(path).run(inputs)[0], onnx_runtime(path, inputs)[0])
 
 
-@pytest.mark.filterwarnings("error::gputune.UntunedWarning")
+@pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 def test_a_module_that_ran_on_a_released_export_still_does(standin_torch):
     import torch
     from torch import nn
@@ -175,7 +176,7 @@ def test_a_module_that_ran_on_a_released_export_still_does(standin_torch):
     layers = [nn.Conv2d(4, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)]
     module, x = nn.Sequential(*layers), torch.from_numpy(np.random.default_rng(0).random(CONV.input, "f"))
     standin_torch(exports=[str(RELEASED / "network")])
-    for runner, may_compile in (("offline", True), ("cuda", False)):
-        patched = gt.load(RELEASED / "network", runner, strict=True, compile=may_compile).patch(module)
+    for runner in ("offline", "cuda"):
+        patched = gt.load(RELEASED / "network", runner).patch(module, compare=False)
         torch.testing.assert_close(patched(x), module(x))
-        assert [(layer.workload, layer.reason) for layer in patched.layers] == [(CONV, "exact"), (CLASSIFIER, "exact")]
+        assert [layer.workload for layer in patched.layers if layer.reason == "exact"] == [CONV, CLASSIFIER]

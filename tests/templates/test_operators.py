@@ -38,6 +38,7 @@ def test_every_variant_has_draws():
     assert undrawn([pair for pair in VARIANTS if pair != ("dense", "gemv")]) == {("dense", "gemv")}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("op", "variant"), VARIANTS)
 def test_the_contract(op, variant):
     """test_templates.py runs the same draws in number, and compiles them."""
@@ -85,7 +86,7 @@ def test_each_activation_means_the_same_everywhere(name, tmp_path):
 
 def test_an_unknown_activation_is_an_error_in_a_graph_too():
     with pytest.raises(gt.Error, match="activation must be one of"):
-        generated.OPERATORS["Activation"].build(Call("", {"function": "mish"}, [()], "float32"), scalar(1, "float32"))
+        generated.OPERATORS["Activation"](Call("", {"function": "mish"}, [()], "float32"), scalar(1, "float32"))
 
 
 class Direct(Variant):
@@ -141,6 +142,7 @@ class Lerp(Workload):
         yield "lerp", lambda a, b, t: torch.lerp(a, b, t)
 
 
+@pytest.mark.long
 def test_an_operator_with_three_inputs_needs_only_its_line_in_the_registry(standin_torch, monkeypatch, tmp_path, cli):
     monkeypatch.setitem(OPERATORS, "lerp", Lerp)
     lerp, path = Lerp(100), tmp_path / "r.h5"

@@ -27,6 +27,7 @@ class Choosy(Scale):
         return super().render(config)
 
 
+@pytest.mark.long
 def test_a_corrected_reference_or_tolerance_starts_afresh(tmp_path):
     loose = Mistaken("right")
     loose.atol = 100
@@ -36,6 +37,7 @@ def test_a_corrected_reference_or_tolerance_starts_afresh(tmp_path):
     assert [(r.new_trials, bool(r.tasks[0].dropped)) for r in results] == [(1, True), (1, False), (1, False)]
 
 
+@pytest.mark.long
 def test_a_config_that_does_not_render_is_one_failed_trial(runner):
     [task] = gt.tune(gt.Task(Choosy("right", "wrong", "also right")), runner=runner).tasks
     assert task.trials == 3 and "right" in task.config["body"]

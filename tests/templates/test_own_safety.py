@@ -22,6 +22,7 @@ class Unreferenced(Scale):
     reference = gt.Template.reference
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("default", [32, 64])
 def test_the_majority_is_right_whichever_config_is_the_default(default, runner, tmp_path, caplog):
     task = tuned(unreferenced(tmp_path, default={"BLOCK": default}), tmp_path / "r.h5", runner)
@@ -31,11 +32,13 @@ def test_the_majority_is_right_whichever_config_is_the_default(default, runner, 
     assert failures == {32: "wrong", 64: None, 96: None}
 
 
+@pytest.mark.long
 def test_so_it_is_for_a_template_and_a_config_that_fails_has_no_vote(runner):
     assert "right" in tuned(Unreferenced("wrong", "compile", "right", "also right"), runner=runner).config["body"]
     assert tuned(Unreferenced("unwritten", "right"), runner=runner).check.endswith("no other config to compare")
 
 
+@pytest.mark.long
 def test_a_later_vote_overturns_the_records_and_a_tie_has_no_winner(runner, tmp_path, cli):
     records = tmp_path / "r.h5"
 
@@ -112,6 +115,7 @@ def test_each_stream_has_its_own_constants(standin, tmp_path):
     assert {5, 7} <= {module["shift"].view("f")[0] for module in cupy._constants.values() if "shift" in module}
 
 
+@pytest.mark.long
 def test_files_that_are_named_alike_do_not_outdate_each_other(tmp_path, cli):
     records, shorter = tmp_path / "r.h5", {"x": X[:200], "y": Y[:200], "n": np.int32(200)}
     written(tmp_path / "a", "", ".git")
@@ -127,6 +131,7 @@ def test_files_that_are_named_alike_do_not_outdate_each_other(tmp_path, cli):
     assert [gt.load(records, "offline").lookup(kernel).found for kernel in kernels] == ["default", "exact"]
 
 
+@pytest.mark.long
 def test_records_follow_an_edit_to_a_config_that_never_led(tmp_path):
     class Mended(Scale):
         def render(self, config):
@@ -155,12 +160,14 @@ def wrong_at_32(folder, blocks, **options):
     return gt.SourceKernel(folder / "k.cu", "k", {"BLOCK": blocks}, arguments, **sizes, **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("default", [32, 1100])
 def test_configs_that_cannot_run_take_no_seat_in_the_vote(default, tmp_path):
     kernel = wrong_at_32(tmp_path, [32, 64, 128, 256, *range(1100, 1140)], default={"BLOCK": default})
     assert gt.tune(kernel, trials=44, runner="offline").tasks[0].config["BLOCK"] in (64, 128, 256)
 
 
+@pytest.mark.long
 def test_a_default_that_was_outvoted_is_neither_run_nor_exported(tmp_path):
     kernel, records = wrong_at_32(tmp_path, [32, 64, 128]), tmp_path / "r.h5"
     gt.tune(gt.BroadcastAdd((8,), (8,)), records, 1, runner="offline")

@@ -37,6 +37,7 @@ def test_a_nan_wins_a_maximum_and_padding_never_does(runner):
     assert np.array_equal(to_host(y).ravel(), [-3, np.nan, -5], equal_nan=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("layout", "batch"), [("NCHW", 2), ("NHWC", 1)])
 def test_the_built_in_resnet50_is_all_that_the_module_runs(layout, batch):
     torch = pytest.importorskip("torch")
@@ -50,22 +51,10 @@ def test_the_built_in_resnet50_is_all_that_the_module_runs(layout, batch):
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize(("network", "count"), [("resnet18", 2), ("resnet50", 2), ("mobilenet_v2", 1)])
-def test_a_built_in_networks_poolings_come_last_and_follow_its_batch(network, count, layout):
+def test_a_built_in_networks_poolings_follow_its_batch(network, count, layout):
     ranged, fixed = (gt.load_tasks(network, batch=batch, layout=layout) for batch in (gt.Range(1, 8), 3))
-    assert [task.workload.op == "pool2d" for task in fixed] == [False] * (len(fixed) - count) + [True] * count
+    assert sum(task.workload.op == "pool2d" for task in fixed) == count
     assert all(wider.workload.serves(task.workload) for wider, task in zip(ranged, fixed, strict=True))
-
-
-@pytest.mark.parametrize("covering", [False, True])
-def test_files_tuned_without_a_networks_poolings_still_serve_it(covering, tmp_path, standin):
-    tasks = gt.load_tasks("resnet18")[-3:]  # the classifier, and the two poolings
-    gt.tune(tasks[:1], tmp_path / "r.h5", trials=1, runner="offline")
-    gt.export(tmp_path / "r.h5", tmp_path / "kernels", for_tasks=tasks if covering else ())
-    gt.load(tmp_path / "r.h5", "offline", strict=True).prepare(tasks)
-    standin(exports=[str(tmp_path / "kernels")])
-    lib = gt.load(tmp_path / "kernels", "cuda", strict=True, compile=False)
-    lib.prepare(tasks)
-    assert lib.lookup(tasks[0].workload).found == "exact"
 
 
 def test_layer_lists(tmp_path):

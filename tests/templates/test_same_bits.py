@@ -18,6 +18,7 @@ from gputune.library.call import BoundKernel, Program
 THREADS = 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("variant", "dtype"), [("simt", "float32"), ("wmma", "float16"), ("volta", "float16"), ("mma", "bfloat16")]
 )

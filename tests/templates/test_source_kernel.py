@@ -27,6 +27,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FAULTS)
 def test_an_example_tunes_and_a_planted_fault_is_caught(name, runner, tmp_path):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
@@ -109,6 +110,7 @@ __global__ void all(int64_t* big, double2* wave, Particle* moved, __nv_bfloat16*
 """
 
 
+@pytest.mark.long
 def test_every_kind_of_dtype_is_passed_checked_and_called(runner, tmp_path):
     rng = np.random.default_rng(0)
     particles = np.array([((at, at / 3), at) for at in range(5)], PARTICLE)
@@ -143,6 +145,7 @@ def test_every_kind_of_dtype_is_passed_checked_and_called(runner, tmp_path):
     assert big is given[0] and to_host(big)[1] == 2**62 + 5 and np.allclose(to_host(wave), 1j * arguments["wave"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("statement", ["y[i] += a * x[i]", "y[i] = x[i]", "y[i] *= a"])
 @pytest.mark.parametrize("dtype", ["float", "double", "__half", "int"])
 def test_a_missing_test_of_the_bounds_is_caught(statement, dtype, tmp_path):
@@ -153,6 +156,7 @@ def test_a_missing_test_of_the_bounds_is_caught(statement, dtype, tmp_path):
         checked(saxpy(tmp_path, source.replace("float", dtype), arguments=arguments))
 
 
+@pytest.mark.long
 def test_so_is_an_index_outside_a_shared_array(tmp_path):
     source = SAXPY.replace(
         "if (i", "__shared__ volatile float tile[32], other[64]; other[0] = tile[threadIdx.x] = 0; if (i"
@@ -203,6 +207,7 @@ def test_what_is_changed_in_place_does_not_drift_while_it_is_timed(cold, standin
     assert device.cupy.counts["saxpy"] > 5
 
 
+@pytest.mark.long
 def test_large_arrays_go_to_a_worker_once(standin, tmp_path, monkeypatch):
     from gputune.runner import pool
 
@@ -290,6 +295,7 @@ class Split(gt.Template):
         return {"high": v["x"] >> 4, "low": v["x"] & 15, "sum": v["sum"] + v["times"] * v["x"].sum(dtype=int)}
 
 
+@pytest.mark.long
 def test_a_template_has_the_same_freedoms(runner, tmp_path):
     template, x = Split(), np.arange(200, 240, dtype=np.uint8)
     template.include = {written(tmp_path, "#include <stdint.h>\n#define low_nibble(x) (x & 15)", "nibbles.h").parent}

@@ -40,6 +40,7 @@ def test_a_bound_kernel_clears_its_counters_once(runner):
     assert clears == [True, False, False]
 
 
+@pytest.mark.long
 def test_a_plans_layers_share_their_counters_and_never_clear_them(runner, tmp_path, plans):
     pytest.importorskip("onnxruntime")
     from onnx_models import Builder, onnx_runtime

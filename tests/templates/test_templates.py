@@ -41,6 +41,7 @@ def test_the_order_of_the_knobs_does_not_change_the_source():
     assert operator.render(dict(reversed(operator.default().items()))) == operator.render(operator.default())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize(("op", "variant"), VARIANTS)
 def test_any_valid_config_is_right(op, variant, seed, gpu):
@@ -52,6 +53,7 @@ def test_any_valid_config_is_right(op, variant, seed, gpu):
     check(operator, config, gpu)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("variant", [name for op, name in VARIANTS if op == "dense"])
 def test_gated_and_quantized_layers_are_right(variant, seed, gpu):
@@ -67,6 +69,7 @@ def test_gated_and_quantized_layers_are_right(variant, seed, gpu):
     check(operator, config, gpu)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(("op", "variant"), [pair for pair in VARIANTS if takes_ranges(*pair)])
 def test_kernels_with_ranges_are_right_at_several_sizes(op, variant, seed, gpu):
@@ -79,6 +82,7 @@ def test_kernels_with_ranges_are_right_at_several_sizes(op, variant, seed, gpu):
     check(operator, config, gpu)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("variant", [name for op, name in VARIANTS if op == "conv2d" and "winograd" not in name])
 def test_a_nan_reaches_just_the_windows_that_hold_it(variant, seed):
@@ -94,6 +98,7 @@ def test_a_nan_reaches_just_the_windows_that_hold_it(variant, seed):
     assert np.array_equal(np.isnan(arrays["y"].astype(float)), np.isnan(conv.reference(inputs)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("op", "variant", "target"),
     [
@@ -133,6 +138,7 @@ def test_fused_winograd_is_right_with_and_without_wide_loads(variant, width, pad
     check(operator, {"variant": variant} | operator.variants[variant].probes()[0], gpu)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("op", "variant"), [pair for pair in VARIANTS if "mma" not in pair[1]])
 def test_wide_indices_are_right(op, variant, monkeypatch):
     monkeypatch.setattr(source, "NARROW_INDEX_LIMIT", 0)
@@ -198,12 +204,13 @@ def test_adjacent_axes_merge_and_accesses_are_16_bytes():
     assert traffic["global_requests"] == 3 * 256 // 32 and traffic["global_sectors"] >= 15 * traffic["global_requests"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     ("dtype", "layout"), [(d, layout) for d in ("float32", "float16") for layout in ("NCHW", "NHWC")]
 )
 def test_the_main_loop_has_no_bank_conflicts(dtype, layout, seed):
-    operator = built_in(gt.load_tasks("resnet18", dtype=dtype, layout=layout)[3].workload, "a100")
+    operator = built_in(gt.load_tasks("resnet18", dtype=dtype, layout=layout)[4].workload, "a100")
     config = operator.space().sample(random.Random(seed))
     figures = inspect_kernel(operator.render(config), TARGETS["a100"])
     assert sum(launch["traffic"]["shared_requests"] for launch in figures) > 0
@@ -226,7 +233,7 @@ def test_spaces_hold_the_default_and_the_variants_that_suit():
     assert variants(gt.Dense((512, 512), (512, 512), "bfloat16"), "t4")[0] == {"simt"}
     assert variants(gt.Dense((512, 512), (512, 512), precision="tf32"), "a100")[0] == {"simt", "mma"}
     assert {"winograd2", "winograd4", "winograd2_fused", "winograd4_fused"} < variants(
-        gt.load_tasks("resnet18")[1].workload
+        gt.load_tasks("resnet18")[2].workload
     )[0]
     assert variants(gt.load_tasks("mobilenet_v2")[1].workload)[0] == {"depthwise"}
 

@@ -68,6 +68,7 @@ def test_accepting_moves_the_baseline_of_what_is_named(box, cli):
     assert box.slower() == ["l0"]
 
 
+@pytest.mark.long
 def test_noisy_nights_pass_and_a_slower_network_does_not(cli, tmp_path):
     box, rng = Box(cli, tmp_path / "r.h5", 12), random.Random(0)
 
@@ -109,6 +110,7 @@ def test_a_healthy_box_does_not_hide_another(box, cli, monkeypatch, tmp_path, sl
     assert cli("accept", box.path, "--gpu", "sick")[0] == 0 and box.slower() == []
 
 
+@pytest.mark.long
 def test_every_gpu_times_the_winners(standin, box):
     standin(gpus=[V100, V100])
     for slowdown in (1, 2):
@@ -120,6 +122,7 @@ def test_every_gpu_times_the_winners(standin, box):
     assert set(column(box.path, "samples")) == {7, 21}
 
 
+@pytest.mark.long
 def test_each_network_is_drawn_with_its_own_counts_and_its_changes_marked(standin, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, count in (("a", 1), ("b", 5)):
@@ -142,6 +145,7 @@ def test_a_network_with_nothing_left_to_tune_still_leaves_its_names(tmp_path):
     assert column(tmp_path / "r.h5", "layers") == ['["first"]', '["second"]']
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("retime", [False, True])
 def test_retiming_takes_the_luck_out_of_a_functions_best(cli, tmp_path, retime):
     rng, path, errors = random.Random(0), tmp_path / "r.h5", []
@@ -187,6 +191,7 @@ def test_a_network_that_is_no_longer_tuned_is_no_longer_judged(box, cli):
     assert box.slower() == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["dropped", "failing"])
 def test_bench_does_not_hide_what_a_new_template_broke(standin, box, monkeypatch, how):
     gt.tune(ADD, box.path, 1, runner="cuda")

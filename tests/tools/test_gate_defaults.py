@@ -47,6 +47,7 @@ def nights(cli, tmp_path, monkeypatch):
     return Nights(cli, tmp_path / "r.h5", monkeypatch)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("noise", "trials"), [(0, 3), (0.05, 4), (0.05, 128), (0.15, 128)])
 def test_a_function_is_judged_by_default(nights, noise, trials):
     rng, seen = random.Random(0), []
@@ -67,6 +68,7 @@ def test_judging_a_function_takes_few_calls(tmp_path, trials, more):
         assert len(calls) == expected
 
 
+@pytest.mark.long
 def test_a_slow_function_is_called_three_times_more(monkeypatch, tmp_path):
     calls = []
     monkeypatch.setattr(time, "monotonic", lambda: 60.0 * len(calls))
@@ -87,6 +89,7 @@ def test_a_bad_moment_does_not_cost_a_function_its_winner(nights, bad):
 SPEEDS = (1, 1.03, 0.97, 1.01, 0.98, 1.03, 0.97, 1.03)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("boards", [3, 99])
 def test_changing_boards_pass_and_a_slowdown_on_them_does_not(nights, boards):
     def night(index, everything=1.0, **slowdowns):
@@ -101,6 +104,7 @@ def test_changing_boards_pass_and_a_slowdown_on_them_does_not(nights, boards):
     assert NETWORK in night(22, 1.4)
 
 
+@pytest.mark.long
 def test_a_move_to_one_other_board_is_judged_for_as_long_as_it_lasts(nights):
     assert [nights.on(host, speed, 1) for host, speed in [("a", 0.97)] * 8 + [("b", 1.03)] * 8] == [[]] * 16
     assert [nights.on("c", 1.3, 1) for _ in range(8)] == [["l0"]] * 8
@@ -113,6 +117,7 @@ def test_a_slower_host_is_accepted_once_and_hides_no_other(nights):
     assert nights.on("fast", 1.4, 1) == ["l0"]
 
 
+@pytest.mark.long
 def test_a_new_gpu_is_judged_by_the_others(nights, standin):
     for board, slowdown in enumerate((1, 1.03, 2), 1):
         standin(slowdown=slowdown, uuid=f"{board:02x}" * 16)

@@ -37,6 +37,7 @@ def subclasses(kind):
     return {each for child in kind.__subclasses__() for each in (child, *subclasses(child))}
 
 
+@pytest.mark.long
 def test_it_reaches_every_variant(planned):
     every = [specimen for found in planned.values() for specimen in found]
     workloads = {specimen.operator.workload for specimen in every if not specimen.operator.workload.ranges}
@@ -71,6 +72,7 @@ def test_each_variant_runs_in_each_type_with_its_ranges_forms_splits_and_pipelin
         assert {dtype for each, _, dtype in groups if each == op} >= {"float32", "float16", "bfloat16"}
 
 
+@pytest.mark.long
 def test_the_table_says_what_ran_and_nothing_private(cli, standin, tmp_path):
     status, output, _ = cli(*POOLING)
     assert status == 0 and output.endswith(f"\n{ALL} of {ALL} kernels are right.\n")
@@ -79,6 +81,7 @@ def test_the_table_says_what_ran_and_nothing_private(cli, standin, tmp_path):
     assert not any(word in output for word in (socket.gethostname(), getpass.getuser(), "GPU-", str(tmp_path)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("planted", "failure"),
     [

@@ -43,6 +43,7 @@ def test_measured_trials_of_other_layers_change_the_offline_winner(tmp_path):
     assert corrected.default_seconds == pytest.approx(plain.default_seconds, rel=0.05)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("changes", [{"target": "a100"}, {"cache": "warm"}, {"template": "gemv=0 simt=0"}])
 def test_trials_of_another_gpu_cache_state_or_kernel_correct_nothing(tmp_path, changes):
     assert offline(None, 3, warm_start=measured(tmp_path / "v100.h5", **changes)) == offline(None, 3)
@@ -55,6 +56,7 @@ def test_the_table_of_estimates_shows_the_error_and_its_correction(tmp_path):
     assert before < 0.3 < 0.8 < after and first_before < 0.5 < 0.8 < first_after
 
 
+@pytest.mark.long
 def test_a_search_on_a_gpu_opens_with_the_offline_leaders(standin, tmp_path):
     standin(replay_once=True)
     operator = built_in(gt.Dense((40, 264), (72, 264)))

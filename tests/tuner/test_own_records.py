@@ -37,6 +37,7 @@ def shown(cli, records):
     return json.loads(cli("show", records, "--json")[1])["tasks"]
 
 
+@pytest.mark.long
 def test_an_edit_to_the_source_a_header_or_the_grid_starts_afresh(tmp_path, cli):
     records, source = tmp_path / "r.h5", '#include "factor.h"\n' + SAXPY.replace("a * x", "FACTOR * a * x")
 
@@ -56,6 +57,7 @@ def test_an_edit_to_the_source_a_header_or_the_grid_starts_afresh(tmp_path, cli)
     assert new_trials("#define FACTOR 1", source=source + "// changed\n") == 2
 
 
+@pytest.mark.long
 def test_a_kernel_that_never_worked_is_tried_again(tmp_path):
     assert tuned(saxpy(tmp_path, grid=1), tmp_path / "r.h5").dropped
     assert tuned(saxpy(tmp_path), tmp_path / "r.h5").config
@@ -70,6 +72,7 @@ def test_a_call_never_gets_the_kernel_from_before_an_edit(tmp_path):
     assert "-=" in (tmp_path / f"out/{edited.name}.cu").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::gputune.CheckWarning")
 def test_nor_does_a_call_by_name_when_a_gpu_timed_the_earlier_one(standin, tmp_path, caplog):
     records, minus = tmp_path / "r.h5", {"reference": lambda v: {"y": v["y"] - 2 * v["x"]}}
@@ -81,6 +84,7 @@ def test_nor_does_a_call_by_name_when_a_gpu_timed_the_earlier_one(standin, tmp_p
     assert "Tuned for another target since" in caplog.text
 
 
+@pytest.mark.long
 def test_an_edit_to_the_arguments_retires_the_kernel_at_every_size(tmp_path, cli):
     records, shorter = tmp_path / "r.h5", {"x": X[:200], "y": Y[:200], "n": np.int32(200)}
 
@@ -96,6 +100,7 @@ def test_an_edit_to_the_arguments_retires_the_kernel_at_every_size(tmp_path, cli
     assert current(first, edited) == {first.name, second.name, edited.name}
 
 
+@pytest.mark.long
 def test_an_edit_to_what_a_reference_captures_is_noticed(tmp_path):
     def tuned_with(factor, answer=None):
         def product(v):
@@ -109,11 +114,13 @@ def test_an_edit_to_what_a_reference_captures_is_noticed(tmp_path):
     assert [tuned_with(2, answer) for answer in (Y + 2 * X, Y, Y + 2 * X)] == [(2, True), (0, False), (0, True)]
 
 
+@pytest.mark.long
 def test_configs_that_failed_are_tried_again_when_the_grid_is_mended(tmp_path):
     tuned(saxpy(tmp_path, grid=lambda c: 320 // c["BLOCK"], blocks=(32, 128)), tmp_path / "r.h5")
     assert gt.tune([saxpy(tmp_path, blocks=(32, 128))], tmp_path / "r.h5", runner="offline").new_trials == 2
 
 
+@pytest.mark.long
 def test_a_config_that_has_left_the_space_is_no_winner_until_it_comes_back(tmp_path, cli):
     records, blocks = tmp_path / "r.h5", (1, 2, 64)
     assert tuned(saxpy(tmp_path, blocks=blocks), records).config == {"BLOCK": 64}
@@ -157,6 +164,7 @@ def from_file(tmp_path, cli, monkeypatch):
     return path, tmp_path / "r.h5"
 
 
+@pytest.mark.long
 def test_a_file_of_tasks_is_tuned_shown_inspected_and_reported(from_file, cli, tmp_path):
     path, records = from_file
     again = json.loads(cli("tune", path, "--records", records, "--runner", "offline", "--json")[1])

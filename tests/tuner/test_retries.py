@@ -28,6 +28,7 @@ def night(path, fails, knobs=SMALL, retime=False, **options):
     return gt.tune(task, path, strategy="replay-func", **options), calls
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("retime", [False, None, True])
 @pytest.mark.parametrize("good_nights", [0, 1])
 @pytest.mark.parametrize(("hit", "bad_nights"), [({1, 2, 3}, 1), ({1, 2, 3}, 7), ({3}, 1), ({3}, 2)])
@@ -100,6 +101,7 @@ def builds(monkeypatch):
     return built
 
 
+@pytest.mark.long
 def test_a_kernels_winner_comes_back_and_a_wrong_config_stays_out(runner, builds, tmp_path):
     template = Scale("compile", "right", "also right")
 
@@ -123,6 +125,7 @@ def test_a_kernel_that_always_times_out_does_not_cost_every_night(builds, tmp_pa
     assert tried == [1, 2, 3, 3, 3, 4]
 
 
+@pytest.mark.long
 def test_a_kernel_that_never_worked_is_not_tuned_afresh_but_recovers_with_its_data(tmp_path):
     def tuned_to(answer):
         result = gt.tune(saxpy(tmp_path, reference=lambda v: {"y": answer}), tmp_path / "r.h5", runner="offline")
