@@ -144,6 +144,7 @@ class Library(Operators):
         *,
         compare: bool = True,
         freeze: bool = False,
+        precision: str | None = None,
         weight_bits: int | None = None,
         group: int | None = None,
     ) -> Any:
@@ -151,12 +152,13 @@ class Library(Operators):
 
         With compare=False, a layer that has no recorded vendor time is taken without timing it against PyTorch.
         freeze=True promises that the weights stay as they are, so that they can be folded and joined.
+        `precision`, "tf32" or "split", is for all float32 layers, whatever PyTorch's own settings are.
         `weight_bits` quantizes the dense layers' weights, in groups of `group`, and freezes them.
         """
         from gputune.integrations.patch import patch
 
         options = {"compare": compare, "freeze": freeze, "weight_bits": weight_bits, "group": group}
-        return patch(self, module, example_inputs, options)
+        return patch(self, module, example_inputs, options | {"precision": precision})
 
     def model(
         self,
@@ -169,7 +171,7 @@ class Library(Operators):
     ) -> "Model":
         """A whole ONNX network on these kernels, or with no path the loaded export's model.
 
-        precision="tf32" allows TF32 in its float32 layers.
+        `precision`, "tf32" or "split", is for its float32 layers.
         """
         from gputune.runtime.model import Model
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from gputune.core.dtype import DTYPES, FLOAT32, TF32
+from gputune.core.dtype import DTYPES, FLOAT32, OPERAND_TYPES
 from gputune.core.errors import InputError
 from gputune.core.quantization import BITS, GROUP
 from gputune.core.ranges import Range
@@ -106,7 +106,10 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         "--dtype", type=_several(parse_dtype), help=f"of a built-in network: {', '.join(DTYPES)} (default float32)"
     )
     group.add_argument(
-        "--precision", type=str.lower, choices=[TF32.name], help="allows TF32 in float32 dense layers and convolutions"
+        "--precision",
+        type=str.lower,
+        choices=list(OPERAND_TYPES),
+        help="puts float32 products on tensor cores: tf32 rounds them, and split keeps float32's accuracy",
     )
     group.add_argument(
         "--layout", type=_several(parse_layout), help="of a built-in image network: NCHW (default) or NHWC"
@@ -198,7 +201,7 @@ def _combinations(source: str, given: Mapping[str, Any]) -> Iterator[dict[str, A
         raise InputError(f"the options give {count} combinations for {source}, past the limit of {MAX_COMBINATIONS}")
     for values in itertools.product(*choices.values()):
         options = dict(zip(choices, values, strict=True))
-        # Among several dtypes, TF32 is for the float32 one.
+        # Among several dtypes, a precision is for the float32 one.
         if FLOAT32.name in choices.get("dtype", ()) and options["dtype"] != FLOAT32.name:
             options.pop("precision", None)
         yield options

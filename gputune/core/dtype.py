@@ -19,6 +19,8 @@ class DType:
     spellings: str  # the others that a layer list may use
     tensor_capability: int | None = None  # the first GPU generation whose tensor cores multiply it
     truncated_products: int = 0  # how few those add in a step whose truncation always shrinks the sum
+    tensor_turns: int = 1  # the time of one of its products on tensor cores, in float16 ones
+    is_scalable: bool = False  # whether a V100's tensor cores take it too, scaled into float16's range
 
     @property
     def vector_widths(self) -> tuple[int, ...]:
@@ -26,7 +28,8 @@ class DType:
         return tuple(width for width in (1, 2, 4, 8, 16) if width * self.itemsize <= 16)
 
     def on_tensor_cores(self, capability: int) -> bool:
-        return self.tensor_capability is not None and capability >= self.tensor_capability
+        is_native = self.tensor_capability is not None and capability >= self.tensor_capability
+        return is_native or (self.is_scalable and capability < 75)
 
     @property
     def is_narrow(self) -> bool:
@@ -36,11 +39,13 @@ class DType:
 
 FLOAT32 = DType("float32", 4, 2.0**-23, "fp32 f32 float single")
 FLOAT16 = DType("float16", 2, 2.0**-10, "fp16 f16 half", 70, 8)
-BFLOAT16 = DType("bfloat16", 2, 2.0**-7, "bf16 bfloat", 80, 8)
+BFLOAT16 = DType("bfloat16", 2, 2.0**-7, "bf16 bfloat", 80, 8, is_scalable=True)
 DTYPES = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
-# No tensor has this type. It is what float32 operands are rounded to, where a workload's precision allows.
-TF32 = DType("tf32", 4, 2.0**-10, "tf_32 tensorfloat32", 80, 4)
-PRECISIONS = (None, TF32.name)
+# No tensor has these types. They are what float32 operands become, where a workload's precision allows.
+TF32 = DType("tf32", 4, 2.0**-10, "tf_32 tensorfloat32", 80, 4, tensor_turns=2)
+SPLIT = DType("split", 4, 2.0**-23, "", 80, tensor_turns=3, is_scalable=True)  # a high and a low float16
+OPERAND_TYPES = {dtype.name: dtype for dtype in (TF32, SPLIT)}
+PRECISIONS = (None, *OPERAND_TYPES)
 
 
 def dtype_name(dtype: Any) -> str:

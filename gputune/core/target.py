@@ -31,7 +31,7 @@ class Target:
         return f"sm_{self.capability}"
 
     def peak_flops(self, dtype: DType) -> float:
-        lanes = self.tensor_lanes * 2 / dtype.itemsize if dtype.on_tensor_cores(self.capability) else self.fma_lanes
+        lanes = self.tensor_lanes / dtype.tensor_turns if dtype.on_tensor_cores(self.capability) else self.fma_lanes
         return 2 * self.sms * self.clock_hz * lanes
 
 

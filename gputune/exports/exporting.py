@@ -152,7 +152,7 @@ def _covering(tasks: Sequence[Task], tuned: Sequence[Entry], leading: Series) ->
     ]
 
     def serving(workload: Workload | Template) -> Iterator[Entry]:
-        """The best first. A winner at full precision serves a TF32 layer too."""
+        """The best first. A winner at full precision serves a TF32 or split layer too."""
         for wanted in (workload, at_precision(workload, None)):
             if wanted.name in winners:
                 yield winners[wanted.name]

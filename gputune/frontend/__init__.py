@@ -40,8 +40,8 @@ def load_tasks(
 
     With no `example_inputs`, a module that is patched or compiled gives the tasks that it has met.
 
-    precision="tf32" allows TF32 in all float32 dense layers and convolutions. Without it, a module on a GPU has TF32
-    where PyTorch would use it. `weight_bits` quantizes the dense layers whose weights are constant.
+    `precision`, "tf32" or "split", is for all float32 dense layers and convolutions. Without it, a module on a GPU
+    has TF32 where PyTorch would use it. `weight_bits` quantizes the dense layers whose weights are constant.
     """
     options: dict[str, Any] = {"batch": batch, "dtype": dtype, "layout": layout, "sequence": sequence, "shapes": shapes}
     options |= {"fused": fused, "precision": precision, "weight_bits": weight_bits, "group": group}

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gputune.core.errors import InputError
+from gputune.core.dtype import PRECISIONS
+from gputune.core.errors import InputError, one_of
 from gputune.core.quantization import GROUP, checked_format
 from gputune.core.shapes import Shape
 from gputune.core.symbols import Scope
@@ -31,6 +32,12 @@ class Weight(NamedTuple):
 
     key: Hashable  # the same wherever it is the same function of the same tensors
     read: Callable[[], Array]
+
+
+def precisions_of(precision: str | None) -> dict[str, str]:
+    """A user's choice, for all the products."""
+    one_of("precision", precision, PRECISIONS)
+    return dict.fromkeys(("Conv2d", "Dense", "MatMul"), precision) if precision else {}
 
 
 class WeightFormat(NamedTuple):
@@ -78,7 +85,7 @@ class Graph:
     is_frozen: bool = False  # its weights stay as they are, like constants
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
-    tf32_ops: tuple[str, ...] = ()  # of Conv2d, Dense and MatMul, those whose float32 layers may use TF32
+    precisions: dict[str, str] = field(default_factory=dict)  # that float32 layers may use, by their operator
     quantization: WeightFormat | None = None  # for the dense layers' weights
     # For a value that fusion has made up, the nodes that give it where its layer does not run.
     recipes: dict[str, list[Node]] = field(default_factory=dict)

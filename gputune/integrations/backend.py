@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gputune.core.dtype import PRECISIONS
 from gputune.core.errors import Error, InputError, one_of
 from gputune.core.symbols import Scope, around
 from gputune.core.workload import Workload
@@ -18,7 +19,7 @@ from gputune.frontend.torch.capture import Captured, capture, needs_gradients
 from gputune.frontend.torch.lowering import Traced, layer_name
 from gputune.frontend.torch.operators import op_name
 from gputune.frontend.torch.sizes import Sizes
-from gputune.graph.ir import WeightFormat
+from gputune.graph.ir import WeightFormat, precisions_of
 from gputune.graph.layer import Layer
 from gputune.integrations.comparison import Comparison, Timings
 from gputune.integrations.partition import Joined, divided, stages
@@ -27,7 +28,7 @@ from gputune.library.loader import KernelLoader
 from gputune.runner.torch_cuda import Precision, tf32_ops
 from gputune.runtime.execution import Weights
 
-OPTIONS = ("compare", "freeze", "weight_bits", "group")
+OPTIONS = ("compare", "freeze", "precision", "weight_bits", "group")
 KEPT_PLANS = 64  # for each graph
 # The operators that users expect on our kernels, by how their names start.
 PRODUCTS = ("conv", "linear", "addmm", "matmul", "mm", "bmm", "baddbmm", "einsum", "scaled_dot")
@@ -36,14 +37,25 @@ PRODUCTS = ("conv", "linear", "addmm", "matmul", "mm", "bmm", "baddbmm", "einsum
 class Options(NamedTuple):
     compare: bool
     freeze: bool
+    precision: str | None
     quantization: WeightFormat | None
 
     @classmethod
     def checked(
-        cls, compare: bool = True, freeze: bool = False, weight_bits: int | None = None, group: int | None = None
+        cls,
+        compare: bool = True,
+        freeze: bool = False,
+        precision: str | None = None,
+        weight_bits: int | None = None,
+        group: int | None = None,
     ) -> "Options":
         quantization, both = WeightFormat.checked(weight_bits, group), (True, False)
-        return cls(one_of("compare", compare, both), one_of("freeze", freeze, both) or bool(quantization), quantization)
+        return cls(
+            one_of("compare", compare, both),
+            one_of("freeze", freeze, both) or bool(quantization),
+            one_of("precision", precision, PRECISIONS),
+            quantization,
+        )
 
 
 @dataclass(frozen=True)
@@ -146,7 +158,8 @@ class CompiledGraph:
             traced = captured.lowered(scope, {index: args[index] for index in captured.weights}, device)
             graph = traced.graph
             graph.is_frozen, graph.quantization = options.freeze, options.quantization
-            graph.tf32_ops = tf32_ops(torch, loader.catalog.target.capability) if loader.gpu else ()
+            pytorchs = tf32_ops(torch, loader.catalog.target.capability) if loader.gpu else {}
+            graph.precisions = precisions_of(options.precision) or pytorchs
             for node in graph.nodes:
                 if node.op.startswith(("conv", "linear")) and node.note.startswith("the library's kernels run on"):
                     raise InputError(node.note)

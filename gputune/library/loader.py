@@ -58,7 +58,7 @@ class KernelLoader:
         return next((each for each in matches if not self._gate.known_fault(tunable, each)), match)
 
     def resolved(self, workload: W) -> W:
-        """TF32 is a permission: the layer runs at full precision where the loaded files have more for that."""
+        """A precision is a permission: the layer runs at full precision where the loaded files have more for that."""
 
         def merit(candidate: W) -> tuple[bool, ...]:
             match = self._find(candidate, self.strict)

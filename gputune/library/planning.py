@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gputune.core.dtype import PRECISIONS
-from gputune.core.errors import InputError, one_of
+from gputune.core.errors import InputError
 from gputune.core.files import PathLike
 from gputune.core.ranges import size_name
 from gputune.core.symbols import Scope, TooManyParts, throughout
 from gputune.frontend.input_sizes import InputSizes
 from gputune.frontend.onnx.model import OnnxModel
 from gputune.frontend.onnx.strings import Texts
-from gputune.graph.ir import Graph, WeightFormat
+from gputune.graph.ir import Graph, WeightFormat, precisions_of
 from gputune.graph.schedule import runnable, schedule
 from gputune.library.choice import Chooser, tuned_layers
 from gputune.plan.generated import OPERATORS
@@ -24,13 +23,12 @@ MOST_RANGES = 4  # each doubles the routes
 
 
 class Options(NamedTuple):
-    tf32_ops: tuple[str, ...]
+    precisions: dict[str, str]
     quantization: WeightFormat | None
 
     @classmethod
     def checked(cls, precision: str | None, weight_bits: int | None, group: int | None) -> "Options":
-        tf32_ops = ("Conv2d", "Dense", "MatMul") if one_of("precision", precision, PRECISIONS) else ()
-        return cls(tf32_ops, WeightFormat.checked(weight_bits, group))
+        return cls(precisions_of(precision), WeightFormat.checked(weight_bits, group))
 
 
 def plan_model(

@@ -58,16 +58,16 @@ class Precision(NamedTuple):
 STOCK = Precision(conv_tf32=True, half_reductions=True, bfloat_reductions=True)  # PyTorch's defaults
 
 
-def tf32_ops(torch: Any, capability: int) -> tuple[str, ...]:
-    """The graph's operators whose float32 operands PyTorch would now round to TF32, on a GPU of that capability."""
+def tf32_ops(torch: Any, capability: int) -> dict[str, str]:
+    """The graph's operators whose float32 operands PyTorch would now round to TF32, as Graph.precisions has them."""
     # With that variable, cuDNN and cuBLAS overrule PyTorch.
     if not TF32.on_tensor_cores(capability) or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
-        return ()
+        return {}
     now = Precision.current(torch)
     # Without cuDNN, a convolution is a product in cuBLAS.
     allowed = {"Conv2d": now.conv_tf32 if torch.backends.cudnn.enabled else now.matmul_tf32}
     allowed |= dict.fromkeys(("Dense", "MatMul"), now.matmul_tf32)
-    return tuple(op for op in allowed if allowed[op])
+    return {op: TF32.name for op in allowed if allowed[op]}
 
 
 @contextlib.contextmanager

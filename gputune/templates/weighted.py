@@ -2,17 +2,19 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from gputune.core.activation import find_activation
-from gputune.core.dtype import FLOAT32, PRECISIONS, TF32, DType
+from gputune.core.dtype import FLOAT32, OPERAND_TYPES, PRECISIONS, TF32, DType
 from gputune.core.errors import InputError, one_of
 from gputune.core.sampling import normal_values
 from gputune.core.shapes import Shape, whole_numbers
 from gputune.core.workload import Array, CheckInputs, CheckValues, Tolerance, Workload
+
+MOST_REDONE = 10**7  # FLOPs, for a row of the check that takes the slow path
 
 
 class Weighted(Workload):
@@ -38,7 +40,7 @@ class Weighted(Workload):
 
     @property
     def operand_type(self) -> DType:
-        return TF32 if self.precision else self.element
+        return OPERAND_TYPES[self.precision] if self.precision else self.element
 
     @property
     @abstractmethod
@@ -53,6 +55,20 @@ class Weighted(Workload):
     def channel_axis(self) -> int:
         """The output axis that the bias runs along."""
         return -1
+
+    @property
+    def depth_axes(self) -> tuple[int, int] | None:
+        """Those of x and w that are summed over together, if the kernels may scale both."""
+        return None
+
+    @property
+    def scaled_rows(self) -> int:
+        """The parts of x that have a scale of their own."""
+        return math.prod(self.input[:-1])
+
+    @property
+    def may_spread_nan(self) -> bool:
+        return False
 
     @property
     def input_shapes(self) -> dict[str, Shape]:
@@ -101,11 +117,28 @@ class Weighted(Workload):
         def normal(shape: Shape, scale: float) -> Array:
             return rng.standard_normal(shape, np.float32) * np.float32(scale)
 
-        for draw, weight_scale in ((integers, exact_scale), (normal, scale)):
-            arrays = {
-                name: draw(shape, weight_scale if name == "w" else 1) for name, shape in self.input_shapes.items()
-            }
-            yield CheckInputs(self._held_exactly(arrays), integers=draw is integers)
+        def drawn(draw: Callable[[Shape, float], Array], weight_scale: float) -> dict[str, Array]:
+            shapes = self.input_shapes.items()
+            return self._held_exactly({name: draw(shape, weight_scale if name == "w" else 1) for name, shape in shapes})
+
+        yield CheckInputs(drawn(integers, exact_scale), integers=True)
+        ordinary = drawn(normal, scale)
+        if self.operand_type.is_scalable and self.depth_axes:
+            yield CheckInputs(ordinary | self._out_of_range(ordinary["x"], ordinary["w"], *self.depth_axes))
+        yield CheckInputs(ordinary)
+
+    def _out_of_range(self, x: Array, w: Array, x_axis: int, w_axis: int) -> dict[str, Array]:
+        """Operands far outside float16's range. A few rows span more than it has, or hold an infinity or a NaN."""
+        x, w = x * np.float32(2.0**-40), w * np.float32(2.0**40)
+        rows, filters = np.moveaxis(x, x_axis, -1), np.moveaxis(w, w_axis, -1)
+        depth = filters.shape[-1]
+        # A huge number meets only zeros, so the result depends on the small ones beside it.
+        rows[..., ::depth], filters.flat[0] = 0, 2.0**100
+        if depth > 2 and self.flops < MOST_REDONE * self.scaled_rows:
+            filters[..., -1], rows.flat[depth - 1] = 0, 2.0**20
+            for row, value in enumerate(() if self.may_spread_nan else (np.inf, np.nan), 1):
+                rows.flat[row * rows.shape[-1] + 1 : row * rows.shape[-1] + 2] = value
+        return {"x": x, "w": w}
 
     def check_values(self, rng: np.random.Generator) -> CheckValues:
         arrays = {name: normal_values(rng) for name in self.input_shapes}
@@ -113,7 +146,7 @@ class Weighted(Workload):
 
     def _held_exactly(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Operands that TF32 holds exactly leave only the sums' error, so the check stays as sharp."""
-        cut = ("x", "w") if self.precision else ()
+        cut = ("x", "w") if self.operand_type is TF32 else ()
         return arrays | {name: (arrays[name].view(np.uint32) >> 13 << 13).view(np.float32) for name in cut}
 
     def tolerance(self, integers: bool, gain: float) -> Tolerance:

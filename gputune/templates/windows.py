@@ -231,7 +231,8 @@ def build_window_kernel(
         launches,
         sizes=geometry | dict(sizes or {}),
         knobs=knobs,
-        switches={"channels_last": workload.channels_last, "padded": any(workload.padding)} | dict(switches or {}),
+        switches=dict.fromkeys(("channels_last", "nhwc_input"), workload.channels_last)
+        | {"padded": any(workload.padding), **(switches or {})},
         extra_buffers=extra_buffers,
         reach=channels * (batch * math.prod(workload.input_size) + extent),
         core_header=core_header,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gputune.core.analytic import register_cap
-from gputune.core.dtype import DTYPES, TF32
+from gputune.core.dtype import DTYPES, OPERAND_TYPES
 from gputune.core.ranges import Range
 from gputune.core.space import Config
 from gputune.core.target import Target
@@ -22,7 +22,7 @@ from gputune.templates.ops.norm import Norm
 from gputune.templates.ops.pool2d import Pool2d
 from gputune.templates.variant import Variant, knobs_of
 
-TYPES = (*DTYPES, TF32.name)
+TYPES = (*DTYPES, *OPERAND_TYPES)
 DRAWS = 24  # of which the config that reaches most is kept
 FEW_VALUES = 4
 
@@ -74,7 +74,7 @@ def _layers(dtype: str, precision: str | None) -> Iterator[Workload]:
 def specimens(target: Target, words: Sequence[str] = ()) -> list[Specimen]:
     """Those whose operator, variant and type include all the words. The same target always gets the same ones."""
     groups: dict[tuple[str, str, str], list[BuiltInKernel]] = {}
-    for types in (*((dtype, None) for dtype in DTYPES), ("float32", TF32.name)):
+    for types in (*((dtype, None) for dtype in DTYPES), *(("float32", name) for name in OPERAND_TYPES)):
         for workload in _layers(*types):
             operator = BuiltInKernel(workload, target)
             dominant = [name for name, variant in operator.variants.items() if variant.dominates()]

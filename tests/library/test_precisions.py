@@ -145,13 +145,13 @@ def test_an_onnx_model_has_tf32_on_request(onnx_models, tmp_path):
 
 
 def test_tf32_follows_pytorchs_settings(torch, monkeypatch):
-    assert (tf32_ops(torch, 75), tf32_ops(torch, 80)) == ((), ("Conv2d",))
+    assert (tf32_ops(torch, 75), tf32_ops(torch, 80)) == ({}, {"Conv2d": "tf32"})
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-    assert tf32_ops(torch, 80) == ()
+    assert tf32_ops(torch, 80) == {}
     torch.set_float32_matmul_precision("high")
-    assert tf32_ops(torch, 90) == ("Conv2d", "Dense", "MatMul")
+    assert list(tf32_ops(torch, 90)) == ["Conv2d", "Dense", "MatMul"]
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    assert tf32_ops(torch, 90) == ()
+    assert tf32_ops(torch, 90) == {}
 
 
 def test_a_modules_tasks_have_tf32_where_pytorch_would(torch, monkeypatch):

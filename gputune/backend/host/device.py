@@ -60,6 +60,7 @@ class _LaunchRequest(ctypes.Structure):
         ("first_block", ctypes.c_longlong),
         ("block_count", ctypes.c_longlong),
         ("backwards", ctypes.c_int),
+        ("capability", ctypes.c_int),
         ("own_shared", ctypes.c_void_p),
         ("traffic", Traffic),
     )
@@ -119,7 +120,7 @@ class HostModule:
         if not built_in:
             options += [*TRAPS, f"-D__CUDA_ARCH__={10 * capability}"]
             options += map("-D__CUDACC_VER_{}__={}".format, ("MAJOR", "MINOR"), nvrtc.version())
-        self._run = host_runtime()
+        self._run, self._capability = host_runtime(), capability
         try:
             self._library = load_library([*host_compiler(), *options], text, ".cpp", *_headers())
         except CompileError as error:
@@ -156,6 +157,7 @@ class HostModule:
             first_block=blocks.start,
             block_count=len(blocks),
             backwards=backwards,
+            capability=self._capability,
             own_shared=self._own_shared,
         )
         with _one_launch_at_a_time:
@@ -169,7 +171,7 @@ class HostModule:
 class HostDevice(Device):
     def __init__(self, backwards: bool = False, capability: int = 70) -> None:
         self.backwards = backwards
-        self._capability = capability  # for a user's tests of __CUDA_ARCH__
+        self._capability = capability  # for the tensor cores' rounding, and a user's tests of __CUDA_ARCH__
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         """Aligned like a GPU's allocation."""

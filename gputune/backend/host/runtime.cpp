@@ -13,6 +13,7 @@
 #include <deque>
 
 #include "runtime.h"
+#include "tensor_sums.h"
 #include "traffic.h"
 
 namespace gputune {
@@ -200,7 +201,7 @@ struct LaunchRequest {
     long long arg_bytes[MAX_BUFFERS];
     int scalar_bytes[MAX_BUFFERS];
     long long first_block, block_count;
-    int backwards;
+    int backwards, capability;
     char* own_shared;  // where a user's kernel has its dynamic shared memory, followed by a guard
     Traffic traffic;  // filled in, for a kernel built with GPUTUNE_TRACE
 };
@@ -225,6 +226,8 @@ extern "C" __attribute__((visibility("default"))) const char* gputune_launch(Lau
     runtime.trace = [](int line, Address address, int bytes, bool is_store, bool active) {
         tracer.note((current - fibers) % 32, line, address, bytes, is_store, active);
     };
+    runtime.tensor_sums = tensor_sums;
+    runtime.capability = request->capability;
     runtime.fail = fail;
     entry = request->entry;
     entry_args = request->args;

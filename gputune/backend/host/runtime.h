@@ -11,6 +11,8 @@ struct Range { Address begin, end; };
 // A warp operation sees the arguments of all 32 lanes at once; those of exited lanes are null.
 using WarpOperation = void (*)(void* const* lanes);
 
+enum class TensorType { f16, bf16, tf32 };
+
 constexpr int MAX_BUFFERS = 32, MAX_SHARED_BYTES = 256 << 10;
 
 struct Runtime {
@@ -19,6 +21,7 @@ struct Runtime {
     Range buffers[MAX_BUFFERS];
     int buffer_count;
     const int* scalar_bytes;  // for each argument; 0 for a pointer
+    int capability;
 
     void (*block_barrier)();
     void (*warp_operation)(WarpOperation, void* arguments);
@@ -27,6 +30,7 @@ struct Runtime {
     void (*start_copy)(void* to, const void* from, int bytes);  // a null source writes zeros
     void (*commit_copies)();
     void (*wait_copies)(int pending);
+    void (*tensor_sums)(float* c, const float* a, const float* b, int m, int n, int k, TensorType, int capability);
     void (*trace)(int line, Address address, int bytes, bool is_store, bool active);
     void (*fail)(const char* what, long long number);  // does not return
 };

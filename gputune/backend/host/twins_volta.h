@@ -12,17 +12,16 @@ void volta_warp(void* const* lanes) {
             return of_lane<VoltaArguments>(lanes, 4 * pair + t % 4 + t / 4 * 16);
         };
         // A K-major member holds one row at four depths, and any other four rows at one depth.
-        float a[8][4], b[8][4];
+        float a[8][4], b[4][8], c[8][8];
+        const auto sum = [&](int t, int v) -> float& { return c[(t & 5) + (v & 2)][(t & 2) + (v & 5)]; };
         for (int t = 0; t < 8; ++t)
             for (int v = 0; v < 4; ++v) {
                 (A_K_MAJOR ? a[t][v] : a[t / 4 * 4 + v][t % 4]) = half_to_float(member(t).a[v / 2] >> v % 2 * 16);
-                (B_K_MAJOR ? b[t][v] : b[t / 4 * 4 + v][t % 4]) = half_to_float(member(t).b[v / 2] >> v % 2 * 16);
+                (B_K_MAJOR ? b[v][t] : b[t % 4][t / 4 * 4 + v]) = half_to_float(member(t).b[v / 2] >> v % 2 * 16);
             }
-        for (int t = 0; t < 8; ++t)
-            for (int v = 0; v < 8; ++v) {
-                const float *row = a[(t & 5) + (v & 2)], *column = b[(t & 2) + (v & 5)];
-                member(t).c[v] += row[0] * column[0] + row[1] * column[1] + row[2] * column[2] + row[3] * column[3];
-            }
+        for (int at = 0; at < 64; ++at) sum(at / 8, at % 8) = member(at / 8).c[at % 8];
+        runtime->tensor_sums(c[0], a[0], b[0], 8, 8, 4, TensorType::f16, 70);
+        for (int at = 0; at < 64; ++at) member(at / 8).c[at % 8] = sum(at / 8, at % 8);
     }
 }
 

@@ -33,20 +33,19 @@ inline void wmma_load(unsigned (&f)[8], const void* tile, int stride, bool k_maj
 struct WmmaArguments { float* c; const unsigned *a, *b; };
 
 inline void wmma_multiply_warp(void* const* lanes) {
-    float a[16][16], b[16][16], sums[16][16] = {};
+    float a[16][16], b[16][16], sums[16][16];
     for (int lane = 0; lane < 32; ++lane)
         for (int i = 0; i < 8; ++i) {
             const auto& it = of_lane<WmmaArguments>(lanes, lane);
             const int row = wmma_position(lane, i) / 16, k = wmma_position(lane, i) % 16;
             a[row][k] = __builtin_bit_cast(float, it.a[i] & ~1u);
             b[k][row] = __builtin_bit_cast(float, it.b[i] & ~1u);
+            sums[row][k] = it.c[i];
         }
-    for (int m = 0; m < 16; ++m)
-        for (int k = 0; k < 16; ++k)
-            for (int n = 0; n < 16; ++n) sums[m][n] += a[m][k] * b[k][n];
+    runtime->tensor_sums(sums[0], a[0], b[0], 16, 16, 16, TensorType::f16, runtime->capability);
     for (int lane = 0; lane < 32; ++lane)
         for (int i = 0; i < 8; ++i)
-            of_lane<WmmaArguments>(lanes, lane).c[i] += sums[wmma_position(lane, i) / 16][wmma_position(lane, i) % 16];
+            of_lane<WmmaArguments>(lanes, lane).c[i] = sums[wmma_position(lane, i) / 16][wmma_position(lane, i) % 16];
 }
 
 }  // namespace gputune

@@ -81,11 +81,12 @@ template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned delta, int 
 
 inline void __syncwarp(unsigned mask = ~0u) { gputune::runtime->masked_operation(mask, [](void* const*) {}, &mask); }
 
-#ifdef GPUTUNE_ORDINARY
 inline unsigned __ballot_sync(unsigned mask, int predicate) {
     return gputune::Exchange<bool, unsigned>{predicate != 0}.among<gputune::true_lanes>(mask);
 }
 inline int __any_sync(unsigned mask, int predicate) { return __ballot_sync(mask, predicate) != 0; }
+
+#ifdef GPUTUNE_ORDINARY
 inline int __all_sync(unsigned mask, int predicate) { return __ballot_sync(mask, !predicate) == 0; }
 inline int __uni_sync(unsigned mask, int predicate) { return __all_sync(mask, predicate) | __all_sync(mask, !predicate); }
 

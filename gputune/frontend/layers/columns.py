@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gputune.core.activation import ACTIVATIONS
-from gputune.core.dtype import DTYPES, FLOAT32, TF32
+from gputune.core.dtype import DTYPES, FLOAT32, OPERAND_TYPES, PRECISIONS
 from gputune.core.errors import whole_number
 from gputune.core.quantization import BITS, checked_format
 from gputune.core.ranges import Range
@@ -106,14 +106,14 @@ def _weight_bits(text: str) -> Settings:
 
 def _number_format(text: str) -> Settings:
     """int8 is none, as it may mean the activations too."""
-    return _scheme(text, "(16|32)", f"{', '.join(DTYPES)}, {TF32.name}, w4a16, w8a16")
+    return _scheme(text, "(16|32)", f"{', '.join(DTYPES | OPERAND_TYPES)}, w4a16, w8a16")
 
 
 _DTYPES = {f"{name} {dtype.spellings}": name for name, dtype in DTYPES.items()}
 _TYPED = [(spellings, {"dtype": name}) for spellings, name in _DTYPES.items()]
 _FORMAT = _choice(
     *_TYPED,
-    (f"{TF32.name} {TF32.spellings}", {"dtype": FLOAT32.name, "precision": TF32.name}),
+    *((f"{name} {own.spellings}", {"dtype": FLOAT32.name, "precision": name}) for name, own in OPERAND_TYPES.items()),
     ("full highest ieee", {"dtype": FLOAT32.name, "precision": None}),
     otherwise=_number_format,
 )
@@ -204,7 +204,7 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "groups": (1,),
     "window": ((1, 1),),
     "count_include_pad": (False, True),
-    "precision": (None, TF32.name),  # a permission, which a layer that multiplies nothing has no use for
+    "precision": PRECISIONS,  # a permission, which a layer that multiplies nothing has no use for
     **dict.fromkeys(("activation", "mask", "weight_bits"), (None,)),
     **dict.fromkeys(("bias", "residual", "causal", "merged", "gated", "ceil_mode", "transposed"), (False,)),
 }

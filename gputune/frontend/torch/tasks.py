@@ -49,7 +49,7 @@ def _work(use: Use, quantization: WeightFormat | None) -> Iterator[Work]:
     def work(scope: Scope) -> list[Work]:
         graph = captured.lowered(scope, weights).graph
         return graph_work(
-            replace(graph, tf32_ops=tf32_ops(torch, _capability(captured)), quantization=quantization), owner
+            replace(graph, precisions=tf32_ops(torch, _capability(captured)), quantization=quantization), owner
         )
 
     for sizes in sorted(use.sizes, reverse=True):

@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Collection
 from dataclasses import replace
 
-from gputune.core.dtype import FLOAT32, TF32
+from gputune.core.dtype import FLOAT32
 from gputune.core.errors import InputError
 from gputune.core.symbols import hinted, varies
 from gputune.graph.ir import Graph, Node, other_input
@@ -55,9 +55,9 @@ def fuse(graph: Graph) -> list[Layer]:
             layer.activation, nodes = activation_after(graph, layer.output)
             layer.nodes += nodes
             found.add(layer)
-        # Only now: a residual's host goes by the workloads' names, and must be the same at either precision.
-        if layer.head.op in graph.tf32_ops and graph.values[layer.output].dtype == FLOAT32.name:
-            layer.precision = TF32.name
+        # Only now: a residual's host goes by the workloads' names, and must be the same at any precision.
+        if graph.values[layer.output].dtype == FLOAT32.name:
+            layer.precision = graph.precisions.get(layer.head.op)
     kept = (layer for layer in layers if layer.head.op != "Add" or _is_worth_tuning(found, layer))
     return sorted(kept, key=lambda layer: graph.positions[layer.head])
 

@@ -37,6 +37,10 @@ class Core(ABC):
         """Of an element in shared memory."""
         return dtype.itemsize
 
+    def scales(self, dtype: DType) -> bool:
+        """Whether it takes the type as float16 numbers, through scaled.cuh."""
+        return False
+
     def macros(self, dtype: DType, target: Target) -> dict[str, str | bool]:
         return {}
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gputune.core.ranges import ceil_div
+from gputune.core.ranges import Size, ceil_div
 from gputune.core.space import Config
-from gputune.templates.cores.product import Product, padded
+from gputune.templates.cores.product import Product, loaded, padded
 from gputune.templates.cores.tiling import Tiling, slice_threads
 from gputune.templates.cores.writer import WRITES, request_pattern
 from gputune.templates.variant import Rule, widest
@@ -26,12 +26,14 @@ def loop_knobs(product: Product, is_whole_layer: bool = True) -> dict[str, Seque
         "warp_m": core.warp_sizes,
         "warp_n": core.warp_sizes,
         **core.own_knobs,
-        "split_warps": (1, 2, 4) if is_whole_layer else (1,),
+        "split_warps": (1, 2, 4, 8) if is_whole_layer else (1,),
         "block_k": core.depths(product.dtype),
         "vector": [width for width in product.dtype.vector_widths if width * core.stored_bytes(product.dtype) <= 16],
         "split_k": SPLITS if is_whole_layer else (1,),
         "stages": (1, 2, 3, 4),  # 2 prefetches through registers; more use cp.async
         "ahead": (1, 2),  # the tiles that wait in registers
+        "early": (0, 1) if core.on_tensor_cores else (0,),
+        "tail": (0, 1) if is_whole_layer else (0,),
         "swizzle": (1, 8),
     }
 
@@ -52,6 +54,8 @@ def loop_defaults(product: Product) -> Iterator[Config]:
             is_light = tiles["warp_m"] * tiles["warp_n"] <= 1024 and blocks * split <= 2 * sms and steps > 2 * split
             pipeline = {"stages": 3} if can_copy and steps >= 3 * split else {"stages": 2, "ahead": 1 + is_light}
             swizzle = 8 if _swizzle_matters(product, tiles["block_m"], tiles["block_n"]) else 1
+            is_heavy = product.core.on_tensor_cores and tiles["warp_m"] * tiles["warp_n"] >= 2048
+            pipeline["early"] = int(is_heavy and pipeline["stages"] == 2 and steps >= 8 * split)
             config = tiles | pipeline | {"vector": vector, "split_k": split, "swizzle": swizzle, "write": write}
             if Tiling(product, config).registers + SPLIT_REGISTERS * (split > 1) <= MOST_REGISTERS:
                 yield config
@@ -88,12 +92,21 @@ def loop_rules(product: Product) -> list[Rule]:
     def images_fit(block_n: int, write: str) -> bool:
         return write != "images" or product.holds_images(block_n)
 
+    def room(block_m: int, block_n: int) -> int:
+        return target.shared_per_block - product.scale_bytes(block_m, block_n)
+
+    def has_tail(block_m: int, block_n: int, write: str, split_k: int, tail: int) -> bool:
+        if not tail:
+            return True
+        blocks = product.blocks(block_m, product.step_n(block_n, write))
+        return split_k > 1 and not isinstance(blocks, Size) and blocks > target.sms and blocks % target.sms > 0
+
     def stages_fit(block_m: int, block_n: int, block_k: int, vector: int, stages: int) -> bool:
-        return product.stage_bytes(block_m, block_n, block_k, vector, stages) * stages <= target.shared_per_block
+        return product.stage_bytes(block_m, block_n, block_k, vector, stages) * stages <= room(block_m, block_n)
 
     def sums_fit(block_m: int, block_n: int, write: str, split_warps: int) -> bool:
         gathered = (write != "registers") * (4 * block_m * (block_n + 4) + 16 * core.staging_bytes)
-        return max(gathered, (split_warps - 1) * 4 * block_m * block_n) <= target.shared_per_block
+        return max(gathered, (split_warps - 1) * 4 * block_m * block_n) <= room(block_m, block_n)
 
     has_pairs: list[Rule] = [lambda thread_n: thread_n % 2 == 0] if product.output.gated and core.own_knobs else []
     return [
@@ -104,7 +117,8 @@ def loop_rules(product: Product) -> list[Rule]:
         lambda split_warps, block_k: block_k >= split_warps * core.depths(product.dtype)[0],
         lambda stages, ahead: ahead == 1 or stages == 2,
         lambda vector, stages: stages <= 2 or _can_copy(product, vector),
-        *(has_threads, images_fit, stages_fit, sums_fit),
+        lambda stages, ahead, early: not early or (stages, ahead) == (2, 1),
+        *(has_threads, has_tail, images_fit, stages_fit, sums_fit),
         *core.rules(),
     ]
 
@@ -149,11 +163,11 @@ def _tile_pruning(product: Product) -> list[Rule]:
 
     def sound_block(block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int) -> bool:
         threads = slice_threads(block_m, block_n, warp_m, warp_n) * split_warps
-        squarish = max(warp_m, warp_n) <= (4 if 112 in (warp_m, warp_n) else 2) * padded(min(warp_m, warp_n))
+        squarish = max(warp_m, warp_n) <= (4 if max(warp_m, warp_n) > 64 else 2) * padded(min(warp_m, warp_n))
         return (64 if block_m * block_n > 512 else 32) <= threads <= 256 and squarish
 
     def slices_fill_gpu(block_m: int, block_n: int, split_warps: int, split_k: int) -> bool:
-        return split_warps == 1 or product.blocks(block_m, block_n) * split_k <= 3 * sms
+        return split_warps == 1 or product.blocks(block_m, block_n) * split_k <= (3 if split_warps < 8 else 1) * sms
 
     return [
         little_padding,
@@ -172,7 +186,7 @@ def _pipeline_pruning(product: Product) -> list[Rule]:
 
     def staged_words(block_m: int, block_n: int, block_k: int, threads: int) -> float:
         return sum(
-            padded(rows) * block_k / threads * (product.itemsize / 4 if operand.run % 2 == 0 else 1)
+            loaded(rows, operand) * block_k / threads * (product.itemsize / 4 if operand.run % 2 == 0 else 1)
             for rows, operand in ((block_m, product.a), (block_n, product.b))
         )
 
@@ -191,8 +205,12 @@ def _pipeline_pruning(product: Product) -> list[Rule]:
         share = min(block_m, block_n) * block_k // (slice_threads(block_m, block_n, warp_m, warp_n) * split_warps)
         return vector == full_vector or (vector == full_vector // 2 and share < full_vector and split_warps == 1)
 
-    def split_fills_gpu(block_m: int, block_n: int, block_k: int, split_k: int) -> bool:
+    def split_fills_gpu(block_m: int, block_n: int, block_k: int, split_k: int, tail: int) -> bool:
         blocks, tiles = product.blocks(block_m, block_n), ceil_div(product.k, block_k * split_k)
+        if tail:
+            # It must shorten the whole launch, with shares that are long enough to pay for their merging.
+            last_wave = ceil_div(blocks % sms * split_k, sms) / split_k
+            return split_k <= 4 and tiles * block_k >= 256 and 1 - last_wave >= 0.04 * ceil_div(blocks, sms)
         even = tiles * block_k * split_k <= 1.15 * product.k
         # One block adds up all of a tile's shares, and a grid far too small for the GPU had better be split.
         short_tail = split_k * block_m * block_n <= 2**16
@@ -213,15 +231,31 @@ def _pipeline_pruning(product: Product) -> list[Rule]:
             return True
         threads = slice_threads(block_m, block_n, warp_m, warp_n) * split_warps
         few_warps = product.blocks(block_m, block_n) * split_k * threads <= 512 * sms
-        light = warp_m * warp_n <= 1024 and staged_words(block_m, block_n, block_k, threads) <= 16
+        light = warp_m * warp_n // 32 + 2 * staged_words(block_m, block_n, block_k, threads) <= (
+            128 if core.on_tensor_cores else 64
+        )
         return few_warps and light and product.k > 2 * block_k * split_k
 
-    return [light_staging, depth_suits_size, wide_accesses, split_fills_gpu, stages_suit_depth, ahead_suits_grid]
+    def early_suits_loop(warp_m: int, warp_n: int, split_warps: int, block_k: int, split_k: int, early: int) -> bool:
+        # It costs a step of arithmetic and a tile of loads, which only a long loop of heavy steps wins back.
+        return not early or (warp_m * warp_n >= 2048 and split_warps == 1 and product.k >= 4 * block_k * split_k)
+
+    return [
+        early_suits_loop,
+        light_staging,
+        depth_suits_size,
+        wide_accesses,
+        split_fills_gpu,
+        stages_suit_depth,
+        ahead_suits_grid,
+    ]
 
 
 def _can_copy(product: Product, vector: int) -> bool:
     """With cp.async, which more than 2 stages need."""
-    unchanged = product.core.stored_bytes(product.dtype) == product.itemsize and not product.b.bits
+    unchanged = product.core.stored_bytes(product.dtype) == product.itemsize and not (
+        product.b.bits or product.is_scaled
+    )
     return product.target.capability >= 80 and unchanged and min(product.vectors(vector, 3)) * product.itemsize >= 4
 
 

@@ -49,6 +49,19 @@ class Product:
         return self.dtype.itemsize
 
     @property
+    def is_scaled(self) -> bool:
+        return self.core.scales(self.dtype)
+
+    @property
+    def parts(self) -> int:
+        """The numbers that stand for each element in shared memory."""
+        return self.itemsize // 2 if self.is_scaled else 1
+
+    def scale_bytes(self, block_m: int, block_n: int) -> int:
+        """Of shared memory, for each row's factor and doubt."""
+        return 8 * (padded(block_m) + padded(block_n)) * self.is_scaled
+
+    @property
     def outputs(self) -> int:
         return self.groups * self.m * self.n
 
@@ -78,6 +91,11 @@ class Product:
         return sum(
             self.core.tile_bytes(self, side.k_major, padded(rows), block_k, width) for side, rows, width in sides
         )
+
+
+def loaded(rows: int, operand: Operand) -> int:
+    """The rows that the loader brings in for a tile of so many."""
+    return rows if operand.k_major and rows % 16 == 0 else padded(rows)
 
 
 def padded(rows: int) -> int:

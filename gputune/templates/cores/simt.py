@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from gputune.core.dtype import BFLOAT16, FLOAT32, TF32, DType
+from gputune.core.dtype import BFLOAT16, FLOAT32, SPLIT, TF32, DType
 from gputune.core.space import Config
 from gputune.templates.cores.core import Core
 from gputune.templates.cores.product import Product
@@ -67,4 +67,4 @@ class SimtCore(Core):
         return widest(config["thread_n"], 4), config["warp_n"] // config["thread_n"]
 
 
-SIMT = SimtCore("simt", "cores/simt.cuh", (FLOAT32, TF32, BFLOAT16))
+SIMT = SimtCore("simt", "cores/simt.cuh", (FLOAT32, TF32, SPLIT, BFLOAT16))

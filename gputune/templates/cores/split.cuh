@@ -35,19 +35,19 @@ struct Shares {
     }
 
     static DEVICE Vector* own_in(float* partials) {
-        return reinterpret_cast<Vector*>(partials) + index_t(blockIdx.x) * (SPLIT_K * SIZE) + threadIdx.x;
+        return reinterpret_cast<Vector*>(partials) + index_t(Task().split_tile()) * (SPLIT_K * SIZE) + threadIdx.x;
     }
 
     // Hand in this block's share. Returns whether it is the last of its tile to do so.
     DEVICE bool hand_in(float* partials, unsigned* arrivals) const {
         if (in_first_slice()) {
-            Vector* own = own_in(partials) + blockIdx.y * SIZE;
+            Vector* own = own_in(partials) + uindex_t(Task().share) * SIZE;
             UNROLL for (int i = 0; i < VECS; ++i) store_for_others(own + i * SLICE_THREADS, vector(i));
             device_fence();  // the share, before the arrival
         }
         __syncthreads();  // the whole share is out
         if (threadIdx.x == 0) {
-            const bool last = arrive(arrivals + blockIdx.x, SPLIT_K);
+            const bool last = arrive(arrivals + Task().split_tile(), SPLIT_K);
             device_fence();  // the arrival, before reading the others' shares
             store(dynamic_shared(), int(last));
         }

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 
-from gputune.core.dtype import BFLOAT16, FLOAT16, TF32, DType
+from gputune.core.dtype import BFLOAT16, FLOAT16, SPLIT, TF32, DType
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.templates.cores.core import Core
@@ -12,15 +12,26 @@ from gputune.templates.cores.product import Product
 class TensorCore(Core):
     on_tensor_cores = True
     transposes = False
-    block_sizes = (16, 32, 48, 64, 112, 128, 256)
-    warp_sizes = (16, 32, 48, 64, 112)
+    block_sizes = (16, 32, 48, 64, 80, 96, 112, 128, 160, 256)
+    warp_sizes = (16, 32, 48, 64, 80, 112)
+
+    def scales(self, dtype: DType) -> bool:
+        return dtype is SPLIT
+
+    def part_bytes(self, dtype: DType) -> int:
+        """Of what the tensor cores multiply."""
+        return 2 if self.scales(dtype) else dtype.itemsize
+
+    def macros(self, dtype: DType, target: Target) -> dict[str, str | bool]:
+        return {"scaled": self.scales(dtype), "split_floats": dtype is SPLIT, "rounds_to_tf32": dtype is TF32}
 
     def depths(self, dtype: DType) -> tuple[int, ...]:
-        return tuple(size // dtype.itemsize for size in (32, 64, 128, 256))
+        return tuple(size // self.part_bytes(dtype) for size in (32, 64, 128, 256))
 
     def default_tiles(self, dtype: DType) -> list[Config]:
         knobs = ("block_m", "block_n", "warp_m", "warp_n", "block_k", "split_warps")
-        _, usual, deep, deepest = self.depths(dtype)
+        shallow, usual, deep, deepest = self.depths(dtype)
+        usual = shallow if dtype is SPLIT else usual
         rows = (
             (32, 32, 16, 16, usual, 1),
             (16, 64, 16, 32, deepest, 4),
@@ -48,12 +59,12 @@ class PaddedCore(TensorCore):
         """What one wavefront takes from each line of a tile that is not K-major."""
 
     def macros(self, dtype: DType, target: Target) -> dict[str, str | bool]:
-        return {"row_read_bytes": str(self.row_read_bytes(dtype, target))}
+        return super().macros(dtype, target) | {"row_read_bytes": str(self.row_read_bytes(dtype, target))}
 
     def tile_bytes(self, product: Product, k_major: bool, rows: int, block_k: int, vector: int) -> int:
         lines, length = (rows, block_k) if k_major else (block_k, rows)
         unit = 16 if k_major else self.row_read_bytes(product.dtype, product.target)
-        return lines * (length * product.itemsize // unit | 1) * unit
+        return product.parts * lines * (length * self.part_bytes(product.dtype) // unit | 1) * unit
 
 
 class Wmma(PaddedCore):
@@ -76,16 +87,19 @@ class Wmma(PaddedCore):
 
 class Mma(PaddedCore):
     def row_read_bytes(self, dtype: DType, target: Target) -> int:
-        return 8 * dtype.itemsize
+        return 8 * self.part_bytes(dtype)
 
     def macros(self, dtype: DType, target: Target) -> dict[str, str | bool]:
-        instructions = {FLOAT16: "mma_16x8x16", BFLOAT16: "mma_16x8x16_bf16", TF32: "mma_16x8x8_tf32"}
-        return super().macros(dtype, target) | {"mma_instruction": instructions[dtype]}
+        instructions = {BFLOAT16: "mma_16x8x16_bf16", TF32: "mma_16x8x8_tf32"}
+        return super().macros(dtype, target) | {"mma_instruction": instructions.get(dtype, "mma_16x8x16")}
 
     def fragment_reads(self, product: Product, config: Config) -> tuple[float, float]:
-        step, sides = 32 / product.itemsize, ((product.a, config["warp_m"] / 16), (product.b, config["warp_n"] / 16))
-        # TF32 is rounded register by register, and loaded so too unless it is K-major.
-        each = [1 if product.dtype is not TF32 else 9 if side.k_major else 12 for side, _ in sides]
+        step, sides = (
+            32 / self.part_bytes(product.dtype),
+            ((product.a, config["warp_m"] / 16), (product.b, config["warp_n"] / 16)),
+        )
+        # TF32 is loaded register by register, unless it is K-major.
+        each = [4 if product.dtype is TF32 and not side.k_major else 1 for side, _ in sides]
         return sum(n * count for n, (_, count) in zip(each, sides, strict=True)) / step, sum(
             4 * count for _, count in sides
         ) / step
@@ -95,8 +109,11 @@ class Mma(PaddedCore):
 
 
 class Volta(TensorCore):
+    def scales(self, dtype: DType) -> bool:
+        return dtype.is_scalable
+
     def tile_bytes(self, product: Product, k_major: bool, rows: int, block_k: int, vector: int) -> int:
-        return 2 * rows * block_k
+        return product.itemsize * rows * block_k
 
     def fragment_reads(self, product: Product, config: Config) -> tuple[float, float]:
         a, b = config["warp_m"] / 16, config["warp_n"] / 16
@@ -108,5 +125,5 @@ class Volta(TensorCore):
 
 WMMA = Wmma("wmma", "cores/wmma.cuh", (FLOAT16,))
 # These depend on fragment layouts, which WMMA does not. Later GPUs only imitate Volta's instruction, and slowly.
-VOLTA = Volta("volta", "cores/volta.cuh", (FLOAT16,), range(70, 75))
-MMA = Mma("mma", "cores/mma.cuh", (FLOAT16, BFLOAT16, TF32), range(80, 1000))
+VOLTA = Volta("volta", "cores/volta.cuh", (FLOAT16, BFLOAT16, SPLIT), range(70, 75))
+MMA = Mma("mma", "cores/mma.cuh", (FLOAT16, BFLOAT16, TF32, SPLIT), range(80, 1000))

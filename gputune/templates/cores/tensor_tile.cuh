@@ -1,7 +1,12 @@
 // The shared-memory tile of WMMA and mma.sync: lines as they lie in global memory, padded.
 #include "cores/warp.cuh"
 
+#if SCALED
+#include "cores/halves.cuh"
+using stored_t = f16;
+#else
 using stored_t = scalar_t;
+#endif
 
 template <class Operand, int ROWS_>
 struct SharedTile {
@@ -9,10 +14,10 @@ struct SharedTile {
     static constexpr bool K_MAJOR = Operand::K_MAJOR;
     static constexpr bool TRANSPOSES = false;
     static constexpr int MAX_LINE_THREADS = THREADS;
-    static constexpr int LINE_BYTES = (K_MAJOR ? BLOCK_K : ROWS) * sizeof(scalar_t);
+    static constexpr int LINE_BYTES = (K_MAJOR ? BLOCK_K : ROWS) * sizeof(stored_t);
     // Lines lie an odd number of these apart, as a read takes that much from each of several.
     static constexpr int READ_BYTES = K_MAJOR ? 16 : ROW_READ_BYTES;
-    static constexpr int STRIDE = (LINE_BYTES / READ_BYTES | 1) * READ_BYTES / sizeof(scalar_t);
+    static constexpr int STRIDE = (LINE_BYTES / READ_BYTES | 1) * READ_BYTES / sizeof(stored_t);
     static constexpr int SIZE = (K_MAJOR ? ROWS : BLOCK_K) * STRIDE;
 
     static DEVICE int offset(int row, int k) { return K_MAJOR ? row * STRIDE + k : k * STRIDE + row; }

@@ -8,10 +8,36 @@
 #include CORE_HEADER
 #include "cores/writer.cuh"
 
+constexpr index_t K_TILES = K > BLOCK_K * SPLIT_K ? ceil_div(K, BLOCK_K) : SPLIT_K;  // at least one for each share
+
+// blockIdx.x names the group and the tile, and blockIdx.y one of the SPLIT_K shares of the depth. With WHOLE_TILES, so
+// many tiles are not split. Only those that would leave SMs idle in the last wave are, and their shares follow along x.
+struct Task {
+    uindex_t tile = blockIdx.x;
+    index_t share = SPLIT_K > 1 ? blockIdx.y : 0;
+    bool is_split = SPLIT_K > 1 && (!WHOLE_TILES || blockIdx.x >= WHOLE_TILES);
+
+    DEVICE Task() {
+        if (WHOLE_TILES && is_split) share = (tile - WHOLE_TILES) % SPLIT_K, tile = WHOLE_TILES + (tile - WHOLE_TILES) / SPLIT_K;
+    }
+    DEVICE uindex_t split_tile() const { return tile - WHOLE_TILES; }
+
+    // The first LONGER shares have one more tile of the depth than the others.
+    static constexpr index_t SHORTER = K_TILES / SPLIT_K, LONGER = K_TILES % SPLIT_K;
+    DEVICE index_t first_k_tile() const { return share * SHORTER + (LONGER ? smaller(share, LONGER) : 0); }
+    DEVICE index_t k_tiles() const { return is_split ? SHORTER + (LONGER && share < LONGER) : K_TILES; }
+};
+
 struct Element {
     index_t offset;
     bool exists;  // false in a convolution's padding
 };
+
+#if SCALED
+#include "cores/scaled.cuh"
+#else
+constexpr int PARTS = 1;
+#endif
 
 template <index_t ROWS_, index_t ROW_STRIDE, index_t K_STRIDE, index_t GROUP_STRIDE, bool K_MAJOR_, int VEC_>
 struct Matrix {
@@ -21,6 +47,7 @@ struct Matrix {
     using Row = index_t;
 
     static DEVICE Row row(index_t group, index_t i) { return group * GROUP_STRIDE + i * ROW_STRIDE; }
+    static DEVICE index_t line(index_t group, index_t i) { return group * ROWS + i; }
     static DEVICE Element locate(Row row, index_t tile, int k) {
         return {row + k * K_STRIDE + tile * (BLOCK_K * K_STRIDE), true};
     }
@@ -28,7 +55,8 @@ struct Matrix {
 
 // A line is a run of neighbours in global memory: a row if K_MAJOR, or else one k of every row.
 // A block uses the first USED of the tile's rows, which are a power of two. RAGGED: they may pass the operand's edge.
-template <class Operand, class Tile, int USED, bool RAGGED>
+// ROWS_BEFORE counts those of the other operand's tile, if that comes first.
+template <class Operand, class Tile, int USED, bool RAGGED, int ROWS_BEFORE = 0>
 struct TileLoader {
     static constexpr bool K_MAJOR = Operand::K_MAJOR;
     static constexpr int VEC = Operand::VEC;
@@ -37,8 +65,8 @@ struct TileLoader {
     static constexpr int LINE_THREADS = smaller(smaller(LINE_VECS, Tile::MAX_LINE_THREADS), THREADS);
     static constexpr int PASS_LINES = THREADS / LINE_THREADS;
     static constexpr int ALONG = LINE_VECS / LINE_THREADS;
-    static constexpr int ACROSS = ceil_div(LINES, PASS_LINES);
-    static constexpr bool RAGGED_K = K % (BLOCK_K * SPLIT_K) != 0;
+    static constexpr int ACROSS = ceil_div(K_MAJOR ? ceil_div(USED, 16) * 16 : LINES, PASS_LINES);
+    static constexpr bool RAGGED_K = K != K_TILES * BLOCK_K;
     static_assert(QUANTIZED || (K_MAJOR ? K : Operand::ROWS) % VEC == 0, "a vector must not straddle the operand's edge");
     using Vector = Vec<scalar_t, VEC>;
 
@@ -82,11 +110,28 @@ struct TileLoader {
             }
     }
 
+    static DEVICE Vector rounded(Vector values) {
+#if ROUNDS_TO_TF32
+        UNROLL for (int v = 0; v < VEC; ++v) values.set(v, __int_as_float(round_to_tf32(__float_as_int(values.get(v)))));
+#endif
+        return values;
+    }
+
+    // What this thread has copied is rounded where it lies.
+    DEVICE void round_copies(stored_t* smem) const {
+        UNROLL for (int i = 0; i < ACROSS; ++i)
+            UNROLL for (int j = 0; j < ALONG; ++j)
+                store(destination(smem, i, j), rounded(load<Vector>(destination(smem, i, j), has_work())), has_work());
+    }
+
     // Registers to shared memory.
     DEVICE void deposit(stored_t* smem, int set) const {
         UNROLL for (int i = 0; i < ACROSS; ++i)
             UNROLL for (int j = 0; j < ALONG; ++j) {
                 stored_t* to = destination(smem, i, j);
+#if SCALED
+                store_scaled<Tile>(to, staged[set][i][j], ROWS_BEFORE + (K_MAJOR ? line(i) : position(j)), has_work());
+#else
                 if constexpr (Tile::TRANSPOSES) {
                     UNROLL for (int v = 0; v < VEC; ++v) store(to + v * Tile::ROWS, staged[set][i][j].get(v), has_work());
                 } else if constexpr (sizeof(stored_t) > sizeof(scalar_t)) {
@@ -94,8 +139,9 @@ struct TileLoader {
                     UNROLL for (int v = 0; v < VEC; ++v) wide.set(v, staged[set][i][j].get(v));
                     store(to, wide, has_work());
                 } else {
-                    store(to, staged[set][i][j], has_work());
+                    store(to, rounded(staged[set][i][j]), has_work());
                 }
+#endif
             }
     }
 
@@ -116,7 +162,7 @@ struct TileLoader {
 #if QUANTIZED
 
 // The codes wait in registers as they are, and are widened on their way into shared memory.
-template <class Operand, class Tile, int USED, bool RAGGED>
+template <class Operand, class Tile, int USED, bool RAGGED, int>
 struct WeightLoader : TileLoader<Operand, Tile, USED, RAGGED> {
     using Base = TileLoader<Operand, Tile, USED, RAGGED>;
     static_assert(Base::VEC == 8 && Base::K_MAJOR && STAGES <= 2, "codes are widened eight at a time, in registers");
@@ -153,6 +199,6 @@ struct WeightLoader : TileLoader<Operand, Tile, USED, RAGGED> {
     }
 };
 #else
-template <class Operand, class Tile, int USED, bool RAGGED>
-using WeightLoader = TileLoader<Operand, Tile, USED, RAGGED>;
+template <class Operand, class Tile, int USED, bool RAGGED, int ROWS_BEFORE>
+using WeightLoader = TileLoader<Operand, Tile, USED, RAGGED, ROWS_BEFORE>;
 #endif

@@ -6,17 +6,17 @@ from typing import Any
 
 from gputune.core import analytic
 from gputune.core.analytic import Work, register_cap
-from gputune.core.dtype import FLOAT16
+from gputune.core.dtype import FLOAT16, TF32
 from gputune.core.kernel import Launch
 from gputune.core.ranges import ceil_div
 from gputune.core.space import Config
-from gputune.templates.cores.product import Product, padded
+from gputune.templates.cores.product import Product, loaded, padded
 from gputune.templates.cores.writer import Writing
 from gputune.templates.source import FLAT_THREADS
 from gputune.templates.variant import min_blocks
 
 # Configs leave these knobs out at these values.
-USUAL: Config = {"split_warps": 1, "ahead": 1, "write": "registers"}
+USUAL: Config = {"split_warps": 1, "ahead": 1, "write": "registers", "early": 0, "tail": 0}
 
 
 def slice_threads(block_m: int, block_n: int, warp_m: int, warp_n: int) -> int:
@@ -35,6 +35,9 @@ class Tiling:
         self.threads = slice_threads(self.block_m, self.block_n, config["warp_m"], config["warp_n"]) * self.slices
         self.sums: int = config["warp_m"] * config["warp_n"] // 32
         self.blocks = product.blocks(self.block_m, product.step_n(self.block_n, config["write"]))
+        self.whole_tiles = self.blocks // product.target.sms * product.target.sms if config["tail"] else 0
+        self.split_tiles = self.blocks - self.whole_tiles if self.whole_tiles else self.blocks
+        self.launched = self.whole_tiles + self.split_tiles * self.split_k
         self.vectors = product.vectors(config["vector"], self.stages)
         self.writing = Writing(
             product, config["write"], self.block_m, self.block_n, self.threads, self.sums, product.core.runs(config)
@@ -44,17 +47,20 @@ class Tiling:
         stage_bytes = product.stage_bytes(self.block_m, self.block_n, self.block_k, config["vector"], self.stages)
         shares = (self.slices - 1) * 4 * self.block_m * self.block_n
         self.shared_bytes = max(self.stages * stage_bytes, shares, self.writing.shared_bytes)
+        self.launch_bytes = self.shared_bytes + product.scale_bytes(self.block_m, self.block_n)
         # Global accesses that a thread makes for each tile, of A and of B.
         self.accesses = [
-            ceil_div(padded(rows) * self.block_k, vector * self.threads)
-            for rows, vector in zip((self.block_m, self.block_n), self.vectors, strict=True)
+            ceil_div(loaded(rows, operand) * self.block_k, vector * self.threads)
+            for rows, operand, vector in zip(
+                (self.block_m, self.block_n), (product.a, product.b), self.vectors, strict=True
+            )
         ]
 
     def sizes(self) -> dict[str, int]:
         return {"groups": self.product.groups, "m": self.product.m, "n": self.product.n, "k": self.product.k}
 
     def constants(self) -> dict[str, Any]:
-        knobs = {knob: value for knob, value in self.config.items() if knob not in ("write", "ahead")}
+        knobs = {knob: value for knob, value in self.config.items() if knob not in ("write", "ahead", "tail")}
         # Promise ptxas no more resident blocks than the registers can do without spilling.
         budget = 128 if self.registers <= 128 else 256
         return (
@@ -63,14 +69,15 @@ class Tiling:
             | {
                 "threads": self.threads,
                 "flat_threads": FLAT_THREADS,
-                "min_blocks": min_blocks(
-                    self.product.target, self.blocks * self.split_k, self.threads, budget, self.shared_bytes
-                ),
+                "min_blocks": min_blocks(self.product.target, self.launched, self.threads, budget, self.launch_bytes),
+                "whole_tiles": self.whole_tiles,
                 "register_tiles": self.ahead,
                 "shares_at_once": self._shares_at_once(),
                 "a_vec": self.vectors[0],
                 "b_vec": self.vectors[1],
                 "shared_bytes": self.shared_bytes,
+                "scaled_rows": padded(self.block_m) + padded(self.block_n),
+                "doubt": self._doubt(),
             }
         )
 
@@ -80,7 +87,8 @@ class Tiling:
         return self.product.core.macros(self.product.dtype, self.product.target) | switches
 
     def launch(self, entry: str, args: tuple[str, ...]) -> Launch:
-        return Launch(entry, (self.blocks, self.split_k), (self.threads,), args, self.shared_bytes)
+        grid = (self.launched,) if self.whole_tiles else (self.blocks, self.split_k)
+        return Launch(entry, grid, (self.threads,), args, self.launch_bytes)
 
     @cached_property
     def registers(self) -> int:
@@ -93,14 +101,25 @@ class Tiling:
         early = self.reads_early * (
             4 + product.output.has_residual * self.writing.pieces * self.writing.piece_registers
         )
-        return int(self.sums + product.core.fragment_registers(self.config) + loading + early + 20)
+        fragments = product.parts * product.core.fragment_registers(self.config)
+        fragments += (product.parts - 1) * self.config["warp_n"] // 2 + 8 * product.is_scaled
+        return int(self.sums + fragments + loading + early + 20)
 
     def work(self) -> Work:
         """Its memory traffic is that of the operands alone."""
         product, core = self.product, self.product.core
-        tiles = ceil_div(product.k, self.block_k * self.split_k)
-        depth = tiles * self.block_k
-        instructions, passes = (each * depth / self.slices for each in core.fragment_reads(product, self.config))
+        # The figures are those of the busiest SM's average block.
+        whole, shares = (
+            self.whole_tiles // product.target.sms,
+            ceil_div(self.split_tiles * self.split_k, product.target.sms),
+        )
+        splitting = (self.split_k > 1) * shares / (whole + shares)
+        in_all = whole * ceil_div(product.k, self.block_k) + shares * ceil_div(product.k, self.block_k * self.split_k)
+        tiles = in_all / (whole + shares)
+        depth, finishes = tiles * self.block_k, 1 - splitting * (1 - 1 / self.split_k)
+        instructions, passes = (
+            product.parts * each * depth / self.slices for each in core.fragment_reads(product, self.config)
+        )
 
         cache_bytes = 0.0
         sides = zip((product.a, product.b), (self.block_m, self.block_n), self.accesses, self.vectors, strict=True)
@@ -110,6 +129,11 @@ class Tiling:
             widening = vector * (core.stored_bytes(product.dtype) > product.itemsize)
             if operand.bits:
                 widening = 20 if product.dtype is FLOAT16 else 32 + 40 * core.on_tensor_cores
+            if product.is_scaled:
+                widening = 1 + vector * (3.5 if product.parts == 1 else 6)
+            if product.dtype is TF32 and core.on_tensor_cores:
+                widening = 3 * vector + 2 * (self.stages > 2)
+                passes += tiles * accesses * 2 * vector * (self.stages > 2)
             instructions += tiles * accesses * (2 + stores + widening + operand.index_cost)
             # A line of the tile that is shorter than 128 bytes still takes a pass of its own through L1.
             line_bytes = min((self.block_k if operand.k_major else rows) * product.bytes_each(operand), 128, 32 * size)
@@ -118,28 +142,34 @@ class Tiling:
             cache_bytes += rows * depth * product.bytes_each(operand) / operand.sector_use
 
         # Every block hands in its share, and one in split_k finishes the tile.
-        finishing = [each / self.split_k for each in self.writing.costs()]
+        finishing = [each * finishes for each in self.writing.costs()]
         share = self.block_m * self.block_n / self.threads
-        moved = 2 * share * (self.slices - 1 + (self.split_k > 1))
+        moved = 2 * share * (self.slices - 1 + splitting)
         multiplies = self.sums * depth / self.slices
+        instructions += (product.parts - 1) * multiplies / 8 + 12 * self.sums * product.is_scaled * finishes
         serial_trips, tail_cycles = self._waits_after_loop()
         return Work(
-            blocks=self.blocks * self.split_k,
+            blocks=self.launched,
             threads=self.threads,
             registers=min(self.registers, register_cap(self.threads)),
-            shared_bytes=self.shared_bytes,
+            shared_bytes=self.launch_bytes,
             memory_bytes=self._operand_traffic(),
-            cache_bytes=cache_bytes + finishing[2] + 8 * self.block_m * self.block_n * (self.split_k > 1),
+            cache_bytes=cache_bytes + finishing[2] + 8 * self.block_m * self.block_n * splitting,
             fmas=0 if core.on_tensor_cores else multiplies,
-            tensor_fmas=multiplies * product.itemsize / 2 if core.on_tensor_cores else 0,
+            tensor_fmas=multiplies * product.dtype.tensor_turns if core.on_tensor_cores else 0,
             instructions=60 + instructions + 10 * tiles + finishing[0] + moved,
             load_store_cycles=passes + finishing[1] + moved,
             trips=tiles,
             prefetch=self.stages - 1 + self.ahead - 1,
-            serial_trips=serial_trips,
+            serial_trips=serial_trips * (splitting or 1),
             tail_cycles=tail_cycles,
-            barriers=tiles * (2 if self.stages == 1 else 1) + 2 * (self.slices > 1) + 2 * (self.split_k > 1),
+            barriers=tiles * (2 if self.stages == 1 else 1) + 2 * (self.slices > 1) + 2 * splitting,
         )
+
+    def _doubt(self) -> int:
+        """A row that lost digits puts a scaled sum off by K · 2^-10 at most, which one this large can bear."""
+        depth = self.product.k
+        return min(2**30, math.isqrt(depth) << 12 if self.product.parts == 2 else max(2**16, depth))
 
     def _shares_at_once(self) -> int:
         """Of split_k, as many as fit in the registers that the loop has left free."""

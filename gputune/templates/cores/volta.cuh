@@ -2,6 +2,7 @@
 // bit 2 of the lane picks the rows of one, and bit 3 its columns.
 #include "cores/hardware_volta.cuh"
 #include "cores/warp.cuh"
+#include "cores/halves.cuh"
 
 using stored_t = f16;
 
@@ -79,6 +80,17 @@ struct Core {
             UNROLL for (int i = 0; i < TILES_M; ++i)
                 UNROLL for (int j = 0; j < TILES_N; ++j)
                     mma_8x8x4<TileA::K_MAJOR, TileB::K_MAJOR>(sums[i][j], f.a[i] + half, f.b[j] + half);
+    }
+
+    static DEVICE void multiply_row(float (&c)[TILES_N][8], const unsigned (&a)[4], const unsigned (&b)[TILES_N][4]) {
+        UNROLL for (int half = 0; half < 4; half += 2)
+            UNROLL for (int j = 0; j < TILES_N; ++j) mma_8x8x4<TileA::K_MAJOR, TileB::K_MAJOR>(c[j], a + half, b[j] + half);
+    }
+
+    DEVICE Spot spot_of_sum(int index) const {
+        const int column = TileB::K_MAJOR ? 4 * bit(1) + (index & 4) / 2 : 2 * bit(1) + (index & 4);
+        return {warp.m + index / 8 / TILES_N * 16 + (index & 2) + 8 * bit(4) + 4 * bit(2) + bit(0),
+                warp.n + index / 8 % TILES_N * 16 + 8 * bit(3) + column + index % 2};
     }
 
     DEVICE float& sum(int index) { return sums[index / 8 / TILES_N][index / 8 % TILES_N][index % 8]; }

@@ -32,7 +32,10 @@ struct Place {
 template <class WarpCore>
 struct Source {
     static constexpr int RUN = WRITE_VEC, PITCH = BLOCK_N + 4, SIZE = BLOCK_M * STEP_N;
-    static constexpr int SUMS = ceil_div(SIZE / RUN, THREADS) * RUN;
+    // Along rows, a thread keeps to the same few columns, so that their places in y are worked out once.
+    static constexpr int RUNS = BLOCK_N / RUN, ROW_THREADS = smaller(RUNS & -RUNS, THREADS);
+    static constexpr int ALONG = RUNS / ROW_THREADS, AT_ONCE = THREADS / ROW_THREADS;
+    static constexpr int SUMS = RUN * (WHOLE_IMAGES ? ceil_div(SIZE / RUN, THREADS) : ceil_div(BLOCK_M, AT_ONCE) * ALONG);
     static_assert(WarpCore::STAGING_BYTES + 4 * BLOCK_M * PITCH <= SHARED_BYTES, "the launch must cover the sums");
 
     WarpCore& core;
@@ -45,15 +48,17 @@ struct Source {
     }
 
     DEVICE Spot spot(int r) const {
-        constexpr int ROW = WHOLE_IMAGES ? IMAGE : BLOCK_N;
+        if constexpr (!WHOLE_IMAGES) {
+            const int m = r / ALONG * AT_ONCE + threadIdx.x / ROW_THREADS;
+            return {m, int(r % ALONG * ROW_THREADS + threadIdx.x % ROW_THREADS) * RUN, BLOCK_M % AT_ONCE == 0 || m < BLOCK_M};
+        }
         index_t index = (r * THREADS + threadIdx.x) * RUN;
         const bool exists = (r + 1) * THREADS * RUN <= SIZE || index < SIZE;
-        const int n = pop_digit<ROW>(index), m = WHOLE_IMAGES ? pop_digit<BLOCK_M>(index) : index;
-        return {m, WHOLE_IMAGES ? int(index) * ROW + n : n, exists};
+        const int n = pop_digit<IMAGE>(index), m = pop_digit<BLOCK_M>(index);
+        return {m, int(index) * IMAGE + n, exists};
     }
 
-    template <class Emit>
-    DEVICE void drain(Emit emit) const {
+    DEVICE void gather() const {
         constexpr int VEC = WHOLE_IMAGES ? 1 : WarpCore::RUN;
         __syncthreads();  // shared memory is free for the sums
         if (SPLIT_WARPS == 1 || warp_agrees(in_first_slice()))
@@ -65,6 +70,10 @@ struct Source {
                     store(address(at.m, at.n + i), run, STEP_N == BLOCK_N || at.n + i < STEP_N);
                 }
             });
+    }
+
+    template <class Emit>
+    DEVICE void drain(Emit emit) const {
         __syncthreads();  // the sums are gathered
         UNROLL for (int r = 0; r < SUMS / RUN; ++r) {
             const Spot at = spot(r);
@@ -96,7 +105,7 @@ struct Source {
 #endif
 
 // Bias and residual are read a batch of pieces at a time, so that a batch costs one round trip. The caller reads the
-// first, as early as its registers allow.
+// first, as early as its registers allow; or else a larger one is read once gathering has freed those of the sums.
 template <class Output, class WarpCore>
 struct Writer {
     using Sums = Source<WarpCore>;
@@ -135,6 +144,10 @@ struct Writer {
     }
 
     DEVICE void write() {
+#if GATHERS
+        source.gather();
+        if (!READS_EARLY) read_batch(0);
+#endif
         source.drain([&](int r, const float* sums) {
             UNROLL for (int piece = r * RUN_PIECES; piece < (r + 1) * RUN_PIECES; ++piece) {
                 if (piece && piece % BATCH_PIECES == 0) read_batch(piece);

@@ -43,12 +43,18 @@ class Writing:
         return max(1, own_bias + output.has_residual * ceil_div(self.vec * self.product.itemsize, 4))
 
     @property
+    def spare_registers(self) -> int:
+        return SPARE_REGISTERS + self.sums * (self.write != "registers" and self.sums > 32)
+
+    @property
     def batches(self) -> int:
         """Round trips for the bias and the residual."""
         output = self.product.output
         if not output.has_residual and self.write == "registers":
             return int(output.has_bias)
-        return ceil_div(self.pieces * self.piece_registers, SPARE_REGISTERS) * (output.has_bias or output.has_residual)
+        return ceil_div(self.pieces * self.piece_registers, self.spare_registers) * (
+            output.has_bias or output.has_residual
+        )
 
     @property
     def shared_bytes(self) -> int:
@@ -59,7 +65,7 @@ class Writing:
         images = self.write == "images"
         return {
             "write_vec": self.vec,
-            "most_pieces": SPARE_REGISTERS // self.piece_registers,
+            "most_pieces": self.spare_registers // self.piece_registers,
             "reads_early": reads_early,
             "whole_images": images,
             "image": self.product.output.run if images else 1,
@@ -72,7 +78,7 @@ class Writing:
         use, lines = request_pattern(product, self.write, self.block_n, self.vec, self.runs)
         accesses = 1 + output.has_residual
         writers = 1 if self.write != "registers" else self.block_m * self.block_n / (self.sums * self.threads)
-        instructions = writers * self.pieces * (3 * self.vec + 3 * accesses + (2 if self.write == "registers" else 12))
+        instructions = writers * self.pieces * (3 * self.vec + 3 * accesses + (12 if self.write == "images" else 2))
         passes = writers * self.pieces * accesses * max(lines, size / 4)
         share = self.block_m * self.block_n / self.threads
         passes += share * product.core.drain_wavefronts(product)

@@ -14,10 +14,12 @@ DEVICE index_t matrix_of(index_t group) {
 }
 
 struct OperandA : Matrix<M, K, 1, 0, true, A_VEC> {
-    static DEVICE Row row(Group group, index_t m) { return (matrix_of<true>(group) * group.rows + m) * K; }
+    static DEVICE index_t line(Group group, index_t m) { return matrix_of<true>(group) * group.rows + m; }
+    static DEVICE Row row(Group group, index_t m) { return line(group, m) * K; }
 };
 
 struct OperandB : Matrix<N, 1, N, 0, false, B_VEC> {
+    static DEVICE index_t line(Group group, index_t n) { return matrix_of<false>(group) * N + n; }
     static DEVICE Row row(Group group, index_t n) { return matrix_of<false>(group) * (K * N) + n; }
 };
 

@@ -16,6 +16,7 @@ from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.workload import Array, VendorCall
 from gputune.templates.cores import CORES
+from gputune.templates.cores.extents import Lines
 from gputune.templates.cores.gemm import Gemm
 from gputune.templates.cores.product import Operand, Product
 from gputune.templates.cores.tiling import Tiling
@@ -61,6 +62,10 @@ class Matmul(Weighted):
     @property
     def depth(self) -> int:
         return self.input[-1]
+
+    @property
+    def depth_axes(self) -> tuple[int, int]:
+        return -1, -min(2, len(self.weight))
 
     @property
     def output(self) -> Shape:
@@ -118,6 +123,11 @@ class BatchedGemm(Gemm):
         m, n, k = matmul.rows, matmul.columns, matmul.depth
         a, b = Operand(True, k, math.prod(matmul.input)), Operand(False, n, math.prod(matmul.weight))
         return self.product_of(math.prod(matmul.batch), m, n, k, a, b, run=n)
+
+    def lines(self) -> tuple[Lines, Lines]:
+        matmul = self.workload
+        a = Lines("x", math.prod(matmul.input[:-1]), matmul.depth)
+        return a, Lines("w", math.prod(matmul.weight[:-2]), matmul.depth, matmul.columns)
 
     def render(self, config: Config) -> Kernel:
         matmul = self.workload

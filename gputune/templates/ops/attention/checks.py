@@ -20,7 +20,10 @@ def check_inputs(layer: "Attention", rng: np.random.Generator) -> Iterator[Check
     yield CheckInputs(_equal_weights(layer, rng), integers=True)
     yield CheckInputs(_aimed_queries(layer, rng))
     q, k = (_amplitude(layer) * rng.standard_normal(shape, np.float32) for shape in (layer.query, layer.key))
-    yield CheckInputs(_arranged(layer, q, k, _values(layer, rng), _mild_mask(layer, rng, kept=0)))
+    v, mask = _values(layer, rng), _mild_mask(layer, rng, kept=0)
+    if layer.element.is_scalable:
+        yield CheckInputs(_arranged(layer, *_out_of_range(layer, q, k), v, mask))
+    yield CheckInputs(_arranged(layer, q, k, v, mask))
 
 
 def check_values(layer: "Attention", rng: np.random.Generator) -> CheckValues:
@@ -90,6 +93,15 @@ def _aimed_queries(layer: "Attention", rng: np.random.Generator) -> dict[str, Ar
     )
     amplitude = _amplitude(layer)
     return _arranged(layer, amplitude * q, amplitude * k, _values(layer, rng), _mild_mask(layer, rng, kept=-1))
+
+
+def _out_of_range(layer: "Attention", q: Array, k: Array) -> tuple[Array, Array]:
+    """Far outside float16's range, with the same scores. One head spans more than it has, and another holds a NaN."""
+    q, k = q * np.float32(2.0**20), k * np.float32(2.0**-20)
+    q[-1, -1, 0, 0], k[-1, -1, :, 0] = 2.0**70, 0
+    if layer.batch * layer.heads > 1:
+        q[0, 0, -1, -1] = np.nan
+    return q, k
 
 
 def _amplitude(layer: "Attention") -> float:

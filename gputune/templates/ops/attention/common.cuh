@@ -40,7 +40,7 @@ constexpr bool SCALES_LATE = !ADDED_MASK && SCALE > 1e-30f && SCALE < 1e30f;
 constexpr float TO_BASE_2 = float(1.4426950408889634 * (SCALES_LATE ? SCALE : 1.0f));
 
 // The difference comes first: a score that a mask has taken near LOWEST would overflow when multiplied.
-DEVICE float weight_of(float score, float highest) { return exp2f((score - highest) * TO_BASE_2); }
+DEVICE float weight_of(float score, float highest, float power = -0.0f) { return exp2f((score - highest) * TO_BASE_2 + power); }
 
 DEVICE float score_of(float product, float bias) {
     if (!SCALES_LATE) product *= SCALE;

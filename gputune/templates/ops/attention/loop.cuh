@@ -4,6 +4,18 @@
 //   SCORES, score(r, i)          its scores for each, at the keys own_key + key(i), which come in runs of KEY_RUN
 //   SUMS, sum(r, i), drain       its sums of values for each, which leave in runs of SUM_RUN
 
+#if SCALED
+#include "ops/attention/scaled.cuh"
+#else
+#define EXTENTS_PARAM
+#define EXTENTS nullptr
+struct Scaling {
+    static constexpr float WEIGHT_POWER = -0.0f;
+    DEVICE Scaling(const unsigned*, index_t, index_t) {}
+    DEVICE float factor(int) const { return 1.0f; }
+};
+#endif
+
 template <class Combine>
 DEVICE float across_row(float value, Combine combine) {
     UNROLL for (int bit = 1; bit < 32; bit *= 2)
@@ -29,7 +41,7 @@ struct Softmax {
             total[r] *= fading;
             UNROLL for (int i = 0; i < Core::SUMS; ++i) core.sum(r, i) *= fading;
             UNROLL for (int i = 0; i < Core::SCORES; ++i)
-                total[r] += core.score(r, i) = weight_of(core.score(r, i), top);
+                total[r] += core.score(r, i) = weight_of(core.score(r, i), top, Scaling::WEIGHT_POWER);
         }
     }
 };
@@ -68,14 +80,16 @@ DEVICE void apply_masks(Core& core, const Tensors& tensors, const Place& place, 
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) ENTRY()(TENSOR_PARAMS SIZE_PARAMS) {
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) ENTRY()(TENSOR_PARAMS EXTENTS_PARAM SIZE_PARAMS) {
     const Tensors tensors = TENSORS;
     const Place place = place_of_block(tensors.queries);
     const index_t end = tensors.seen_by(smaller(place.row + BLOCK_M, tensors.queries) - 1);
     const index_t offset = tensors.key_offset(place.batch, place.head / GROUP);
 
-    Loader<BLOCK_M, Q_STRIDE> queries(tensors.query(place.batch, place.head, place.row), query_tile());
-    Loader<BLOCK_N, KV_STRIDE> keys(tensors.k + offset, key_tile()), values(tensors.v + offset, value_tile());
+    Scaling scaling(EXTENTS, place.batch, place.head);
+    Loader<BLOCK_M, Q_STRIDE> queries(tensors.query(place.batch, place.head, place.row), query_tile(), scaling.factor(0));
+    Loader<BLOCK_N, KV_STRIDE> keys(tensors.k + offset, key_tile(), scaling.factor(1));
+    Loader<BLOCK_N, KV_STRIDE> values(tensors.v + offset, value_tile(), scaling.factor(2));
     queries.fetch(tensors.queries - place.row);
     keys.fetch(end);
     queries.land();
@@ -86,6 +100,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) ENTRY()(TENSOR
     Softmax softmax;
     _Pragma("unroll 1") for (index_t first = 0; first < end; first += BLOCK_N) {
         core.multiply_keys();
+#if SCALED
+        UNROLL for (int r = 0; r < Core::ROWS; ++r)
+            UNROLL for (int i = 0; i < Core::SCORES; ++i) core.score(r, i) *= scaling.score_factor();
+#endif
         apply_masks(core, tensors, place, first);
         values.land();
         keys.fetch_at_barrier(end - first - BLOCK_N);  // the values are in, and the keys are done with
@@ -97,9 +115,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) ENTRY()(TENSOR
     if constexpr (ASYNC) wait_copies<0>();  // no copy outlives the block
 
     UNROLL for (int r = 0; r < Core::ROWS; ++r) {
-        const float factor = inverse_of(across_row(softmax.total[r], [](float a, float b) { return a + b; }));
+        float factor = inverse_of(across_row(softmax.total[r], [](float a, float b) { return a + b; }));
+#if SCALED
+        scaling.judge(core, r, factor, end, [](float own) { return across_row(own, [](float a, float b) { return fmaxf(a, b); }); });
+        factor *= scaling.value_factor();
+#endif
         core.drain(r, [&](int column, const float (&run)[Core::SUM_RUN]) {
             tensors.write(place.batch, place.head, place.row + core.row(r), column, run, factor);
         });
     }
+#if SCALED
+    scaling.make_anew(tensors, place.batch, place.head, place.row);
+#endif
 }

@@ -1,6 +1,10 @@
 // Tiles of queries, keys and values in shared memory. A line holds a head's row, and zeros up to DEPTH.
 #include "ops/attention/common.cuh"
 
+#if SCALED
+#include "cores/halves.cuh"
+#endif
+
 using stored_t = STORED_TYPE;
 
 // An odd number of 16-byte pieces puts any 8 lines in a row into different banks.
@@ -19,17 +23,18 @@ struct Loader {
     static constexpr int PIECES = DEPTH / VEC, LINE_THREADS = smaller(PIECES & -PIECES, 32);
     static constexpr int AT_ONCE = THREADS / LINE_THREADS, ACROSS = PIECES / LINE_THREADS;
     static constexpr int COUNT = ceil_div(LINES, AT_ONCE) * ACROSS;
-    static constexpr bool CONVERTS = sizeof(stored_t) != sizeof(scalar_t);
+    static constexpr bool CONVERTS = SCALED || sizeof(stored_t) != sizeof(scalar_t);
     static constexpr bool COPIES = ASYNC && !CONVERTS && sizeof(Piece) >= 4;
     static constexpr bool STAGES = !COPIES && COUNT * ceil_div(sizeof(Piece), 4) <= MOST_STAGED;
 
     const int line = threadIdx.x / LINE_THREADS, column = threadIdx.x % LINE_THREADS * VEC;
     const scalar_t* from;
     stored_t* to;
+    float factor;
     Piece staged[STAGES ? COUNT : 1];
 
-    DEVICE Loader(const scalar_t* first, stored_t* tile)
-        : from(first + line * STRIDE + column), to(tile + line * LINE + column) {}
+    DEVICE Loader(const scalar_t* first, stored_t* tile, float factor)
+        : from(first + line * STRIDE + column), to(tile + line * LINE + column), factor(factor) {}
 
     static DEVICE int down(int i) { return i / ACROSS * AT_ONCE; }
     static DEVICE int along(int i) { return i % ACROSS * LINE_THREADS * VEC; }
@@ -37,8 +42,8 @@ struct Loader {
 
     DEVICE void put(int i, const Piece& piece) const {
         if constexpr (CONVERTS) {
-            Vec<stored_t, VEC> widened;
-            UNROLL for (int at = 0; at < VEC; ++at) widened.set(at, piece.get(at));
+            Vec<stored_t, VEC> widened = {};
+            UNROLL for (int at = 0; at < VEC; ++at) widened.set(at, SCALED ? piece.get(at) * factor : piece.get(at));
             store(to + down(i) * LINE + along(i), widened, in_tile(i));
         } else {
             store(to + down(i) * LINE + along(i), piece, in_tile(i));
@@ -89,7 +94,7 @@ DEVICE void trade(T& first, T& second, T low, T high, bool upper, int mask) {
 
 // Two numbers in a word, on a GPU with no instruction for that.
 DEVICE unsigned pack_singly(float low, float high) {
-    Vec<scalar_t, 2> pair = {};
+    Vec<stored_t, 2> pair = {};
     pair.set(0, low);
     pair.set(1, high);
     return *reinterpret_cast<const unsigned*>(&pair);

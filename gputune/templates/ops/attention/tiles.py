@@ -103,16 +103,20 @@ class Tiled(AttentionVariant):
         # With room to spare, since a bound that is too tight makes the compiler spill.
         registers = min(self.registers(config) + 16, register_cap(threads))
         resident = min_blocks(self.target, int(blocks), threads, registers, shared)
-        return self.build(
-            [Launch(layer.name, grid, (threads,), tuple(layer.shapes), shared)],
+        return self.launched(
+            Launch(layer.name, grid, (threads,), tuple(layer.shapes), shared),
             config | {"threads": threads, "depth": self.depth, "most_staged": MOST_STAGED, "min_blocks": resident},
             {
                 "stored_type": "scalar_t" if self.on_tensor_cores else "float",
+                "scaled": False,
                 "async": self.copies_async,
                 "spread_grid": spread,
                 **self.switches(),
             },
         )
+
+    def launched(self, launch: Launch, knobs: Config, switches: Mapping[str, str | bool]) -> Kernel:
+        return self.build([launch], knobs, switches)
 
     def work(self, config: Config) -> list[Work]:
         layer, block_m, block_n = self.workload, config["block_m"], config["block_n"]

@@ -46,7 +46,7 @@ class AttentionVariant(Variant):
             layer,
             f"ops/attention/{self.name}.cu",
             launches,
-            sizes=sizes,
+            sizes=sizes | {"batch": layer.batch},
             knobs={**knobs, "head_size": layer.size, "vec": self.vec, "mask_vec": mask_vec},
             switches={
                 "scale": f"({layer.factor:.9e}f)",

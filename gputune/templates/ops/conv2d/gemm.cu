@@ -9,11 +9,12 @@ constexpr bool HWIO = CHANNELS_LAST || REPACK;
 template <int VEC_>
 struct Windows {
     static constexpr index_t ROWS = BATCH * OUT_H * OUT_W;
-    static constexpr bool K_MAJOR = CHANNELS_LAST;
+    static constexpr bool K_MAJOR = NHWC_INPUT;
     static constexpr int VEC = VEC_;
     using Row = Window;
 
     static DEVICE Row row(index_t group, index_t pixel) { return Window::at(pixel, group * GROUP_CHANNELS); }
+    static DEVICE index_t line(index_t, index_t pixel) { return uindex_t(pixel) / (OUT_H * OUT_W); }
 
     static DEVICE Element locate(const Window& window, index_t tile, int k) {
         index_t tap, channel;
@@ -67,5 +68,24 @@ ENTRY(_repack)(const scalar_t* __restrict__ w, scalar_t* __restrict__ packed) {
     index_t tap = index;
     const index_t filter = pop_digit<FILTERS>(tap), channel = pop_digit<GROUP_CHANNELS>(tap);
     store(packed + index, load<Vec<scalar_t, 1>>(w + weight_offset(filter, channel, tap)));
+}
+#endif
+
+#if TURNS
+// An NCHW input becomes NHWC. A thread takes a sector's worth of one pixel's channels, so both sides are whole sectors.
+extern "C" __global__ void __launch_bounds__(FLAT_THREADS)
+ENTRY(_turn)(const scalar_t* __restrict__ x, scalar_t* __restrict__ turned SIZE_PARAMS) {
+    constexpr int WIDTH = smaller<int>(TURNED_RUN, 16 / sizeof(scalar_t));
+    index_t image = global_thread_idx<FLAT_THREADS>();
+    const index_t pixel = pop_digit<IN_H * IN_W>(image), channel = pop_digit<CHANNELS / TURNED_RUN>(image) * TURNED_RUN;
+    if (image >= BATCH_NOW) return;
+    Vec<scalar_t, 1> elements[TURNED_RUN];
+    UNROLL for (int i = 0; i < TURNED_RUN; ++i)
+        elements[i] = load<Vec<scalar_t, 1>>(x + (image * CHANNELS + channel + i) * (IN_H * IN_W) + pixel);
+    UNROLL for (int i = 0; i < TURNED_RUN; i += WIDTH) {
+        Vec<scalar_t, WIDTH> run;
+        UNROLL for (int v = 0; v < WIDTH; ++v) reinterpret_cast<Vec<scalar_t, 1>*>(&run)[v] = elements[i + v];
+        store(turned + input_offset(image, channel + i, 0, pixel), run);
+    }
 }
 #endif

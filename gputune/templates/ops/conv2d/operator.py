@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from gputune.core.analytic import Work
+from gputune.core.dtype import FLOAT32
 from gputune.core.errors import InputError, whole_number
 from gputune.core.kernel import Buffer, Kernel
 from gputune.core.sampling import Sampler, positions
@@ -16,6 +18,8 @@ from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.workload import Array, VendorCall
 from gputune.templates.cores import CORES
+from gputune.templates.cores.core import Core
+from gputune.templates.cores.extents import Lines
 from gputune.templates.cores.gemm import Gemm
 from gputune.templates.cores.product import Operand, Product
 from gputune.templates.cores.tensor import MMA, VOLTA
@@ -26,8 +30,8 @@ from gputune.templates.ops.conv2d.stem import Stem
 from gputune.templates.ops.conv2d.winograd import Winograd
 from gputune.templates.ops.conv2d.winograd_fused import FusedWinograd
 from gputune.templates.shrink import smaller_size
-from gputune.templates.source import flat_launch
-from gputune.templates.variant import Variant
+from gputune.templates.source import flat_launch, flat_work, spilled_to_memory
+from gputune.templates.variant import Rule, Variant, widest
 from gputune.templates.weighted import Weighted
 from gputune.templates.windows import Windowed, build_window_kernel
 
@@ -105,8 +109,20 @@ class Conv2d(Windowed, Weighted):
     def depth(self) -> int:
         return self.group_channels * math.prod(self.window)
 
+    @property
+    def depth_axes(self) -> tuple[int, int]:
+        return (3, 2) if self.channels_last else (1, 1)
+
+    @property
+    def scaled_rows(self) -> int:
+        return self.batch
+
+    @property
+    def may_spread_nan(self) -> bool:
+        return self.element is FLOAT32  # as Winograd does
+
     def variants(self, target: Target) -> Sequence[Variant]:
-        gemms = [gemm(self, target, core) for gemm in (ImplicitGemm, RepackedGemm) for core in CORES]
+        gemms = [gemm(self, target, core) for gemm in (ImplicitGemm, RepackedGemm, TurnedGemm) for core in CORES]
         winograds = [kind(self, target, tile) for kind in (Winograd, FusedWinograd) for tile in (2, 4)]
         stems = [Stem(self, target, core) for core in (VOLTA, MMA)]
         return [Depthwise(self, target), *stems, *gemms, FirstLayer(self, target), *winograds]
@@ -169,7 +185,7 @@ class Conv2d(Windowed, Weighted):
 
 class ImplicitGemm(Gemm):
     workload: Conv2d
-    repacks = False
+    repacks = turns = False
 
     @cached_property
     def product(self) -> Product:
@@ -180,26 +196,52 @@ class ImplicitGemm(Gemm):
         hwio = conv.channels_last or self.repacks
         weights = Operand(not hwio, filters if hwio else conv.depth, math.prod(conv.weight))
         index_cost = 0 if pointwise else 2 if one_tap or (hwio and conv.group_channels % 8 == 0) else 14
+        windows = Operand(True, conv.group_channels, conv.touched_inputs(), index_cost)
         if conv.channels_last:
-            windows = Operand(True, conv.group_channels, conv.touched_inputs(), index_cost)
             return self.product_of(conv.groups, conv.pixels, filters, conv.depth, windows, weights, filters)
-        windows = Operand(
-            False, image if pointwise else 1, conv.touched_inputs(), index_cost, 1 / min(conv.stride[1], 8)
-        )
+        if not self.turns:
+            windows = windows._replace(
+                k_major=False, run=image if pointwise else 1, sector_use=1 / min(conv.stride[1], 8)
+            )
         return self.product_of(
             conv.groups, filters, conv.pixels, conv.depth, weights, windows, image, rows_follow=conv.groups == 1
         )
 
+    def lines(self) -> tuple[Lines, Lines]:
+        """A window takes in many pixels, so a whole image has one scale."""
+        conv = self.workload
+        images = Lines("x", conv.batch, math.prod(conv.input[1:]))
+        if conv.channels_last:
+            return images, Lines("w", 1, conv.depth, conv.filters, is_weight=True)
+        return Lines("w", conv.filters, conv.depth, is_weight=True), images
+
+    @property
+    def turned_run(self) -> int:
+        return widest(self.workload.channels, 32 // self.workload.itemsize)
+
+    @property
+    def turning_threads(self) -> int:
+        conv = self.workload
+        return conv.batch * (conv.channels // self.turned_run * math.prod(conv.input_size))
+
     def render(self, config: Config) -> Kernel:
         conv, loop = self.workload, Tiling(self.product, config)
-        weights = "packed" if self.repacks else "w"
-        launches, buffers = self.launches(loop, ("x", weights) if conv.channels_last else (weights, "x"))
+        x, w = "turned" if self.turns else "x", "packed" if self.repacks else "w"
+        launches, buffers = self.launches(loop, (x, w) if conv.channels_last else (w, x))
+        if self.turns:
+            launches.insert(0, flat_launch(f"{conv.name}_turn", self.turning_threads, ("x", x)))
+            buffers.append(Buffer(x, conv.dtype, conv.input, "scratch"))
         if self.repacks:
             launches.insert(0, flat_launch(f"{conv.name}_repack", math.prod(conv.weight), ("w", "packed"), once=True))
             buffers.append(Buffer("packed", conv.dtype, (conv.depth, conv.filters), "packed"))
-        switches = loop.macros() | {"repack": self.repacks}
+        switches = self.macros(loop) | {
+            "repack": self.repacks,
+            "turns": self.turns,
+            "nhwc_input": conv.channels_last or self.turns,
+        }
+        knobs = loop.constants() | {"turned_run": self.turned_run}
         return build_window_kernel(
-            conv, "ops/conv2d/gemm.cu", launches, loop.constants(), loop.sizes(), switches, buffers, self.core.header
+            conv, "ops/conv2d/gemm.cu", launches, knobs, self.sizes(loop), switches, buffers, self.core.header
         )
 
 
@@ -217,3 +259,33 @@ class RepackedGemm(ImplicitGemm):
 
     def default(self) -> None:
         return None
+
+
+class TurnedGemm(RepackedGemm):
+    """Turns an NCHW input into NHWC on each call, where the main loop would load it element by element."""
+
+    turns = True
+
+    def __init__(self, workload: Conv2d, target: Target, core: Core) -> None:
+        super().__init__(workload, target, core)
+        self.repacks = workload.window != (1, 1)
+
+    @property
+    def name(self) -> str:
+        return f"{self.core.name}_turned"
+
+    def applies(self) -> bool:
+        return super().applies() and self.core in (VOLTA, MMA)
+
+    def pruning(self) -> list[Rule]:
+        plain = ImplicitGemm(self.workload, self.target, self.core).product
+        return [lambda block_m: plain.b.run % 4 > 0 and self.workload.group_channels % 8 == 0, *super().pruning()]
+
+    def work(self, config: Config) -> list[Work]:
+        conv, run = self.workload, self.turned_run
+        nbytes = math.prod(conv.input) * conv.itemsize
+        moved = nbytes + spilled_to_memory(nbytes, self.target)
+        return [
+            flat_work(int(self.turning_threads), 2 * run, conv.itemsize, moved, 30 + 3 * run),
+            *super().work(config),
+        ]

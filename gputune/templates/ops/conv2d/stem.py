@@ -42,9 +42,8 @@ class Stem(Variant):
     def applies(self) -> bool:
         conv = self.workload
         small = conv.groups == 1 and conv.channels <= 4 and max(conv.window) <= 11 and max(conv.stride) <= 4
-        return (
-            small and conv.dilation == (1, 1) and conv.element.is_narrow and self.core.serves(conv.element, self.target)
-        )
+        is_served = self.core.serves(conv.element, self.target) and not self.core.scales(conv.element)
+        return small and conv.dilation == (1, 1) and conv.element.is_narrow and is_served
 
     def knobs(self) -> Mapping[str, Sequence[Any]]:
         return {"tile_h": (2, 4, 8, 16), "block_filters": (16, 32, 64), "warp_pixels": (16, 32, 64)}

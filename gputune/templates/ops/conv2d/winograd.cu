@@ -49,6 +49,7 @@ ENTRY()(const float* __restrict__ a, const float* __restrict__ b, float* __restr
     using OperandB = Matrix<N, 1, N, N * K, false, B_VEC>;
     const BlockCorner corner = block_corner(M_NOW, N_NOW);
     Pipeline<OperandA, OperandB> pipeline(a, b, corner);
+    pipeline.start();
     pipeline.run();
     pipeline.core.drain([&](int r, const float* sums) {
         const Spot at = pipeline.core.spot(r);

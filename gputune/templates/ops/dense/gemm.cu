@@ -6,6 +6,7 @@ using OperandA = Matrix<M, K, 1, 0, true, A_VEC>;
 // Quantized weights are located by their row alone.
 struct OperandB : Matrix<N, QUANTIZED ? 1 : K, 1, 0, true, B_VEC> {
     static DEVICE Row row(index_t group, index_t n) { return Matrix::row(group, weight_row(n)); }
+    static DEVICE index_t line(index_t, index_t n) { return weight_row(n); }
 };
 
 struct Output {

@@ -20,10 +20,12 @@ from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.workload import Array, CheckInputs, CheckValues, Tolerance, VendorCall
 from gputune.templates.cores import CORES
+from gputune.templates.cores.extents import Lines
 from gputune.templates.cores.gemm import Gemm
 from gputune.templates.cores.product import Operand, Product
 from gputune.templates.cores.tiling import Tiling
 from gputune.templates.ops.dense.gemv import Gemv
+from gputune.templates.ops.dense.tensor_gemv import TensorGemv
 from gputune.templates.shrink import smaller_size
 from gputune.templates.variant import Variant
 from gputune.templates.weighted import Weighted
@@ -83,6 +85,10 @@ class Dense(Weighted):
         return self.weight[1]
 
     @property
+    def depth_axes(self) -> tuple[int, int] | None:
+        return None if self.weight_bits else (-1, -1)
+
+    @property
     def output(self) -> Shape:
         return (*self.input[:-1], self.features)
 
@@ -112,7 +118,7 @@ class Dense(Weighted):
         return replace(self, input=(sizes["rows"], self.depth))
 
     def variants(self, target: Target) -> Sequence[Variant]:
-        return [Gemv(self, target), *(DenseGemm(self, target, core) for core in CORES)]
+        return [TensorGemv(self, target), Gemv(self, target), *(DenseGemm(self, target, core) for core in CORES)]
 
     def operate(self, x: Array, w: Array) -> Array:
         return np.asarray(x.reshape(-1, self.depth) @ w.T).reshape(*x.shape[:-1], -1)
@@ -212,6 +218,10 @@ class DenseGemm(Gemm):
         m, (n, k) = dense.rows, dense.weight
         weights = Operand(True, k, n * k, bits=dense.weight_bits or 0)
         return self.product_of(1, m, n, k, Operand(True, k, m * k), weights, run=n, gated=dense.gated)
+
+    def lines(self) -> tuple[Lines, Lines]:
+        features, depth = self.workload.weight
+        return Lines("x", self.workload.rows, depth), Lines("w", features, depth, is_weight=True)
 
     def render(self, config: Config) -> Kernel:
         return self.render_product("ops/dense/gemm.cu", Tiling(self.product, config))
