@@ -1,5 +1,6 @@
 """A launch's time, from the walks of the busiest SM's blocks."""
 
+import argparse
 import ctypes
 import functools
 import math
@@ -60,6 +61,17 @@ class Machine:
 
 
 USUAL = Machine()
+
+
+def machine_of(text: str) -> Machine:
+    """From changes such as "policy=1,queue_depth=4"."""
+    changes = dict(each.partition("=")[::2] for each in text.split(",") if each)
+    if not all(name in vars(USUAL) and re.fullmatch(r"\d+\.?\d*", value) for name, value in changes.items()):
+        raise argparse.ArgumentTypeError(f"each change is NAME=NUMBER, with one of: {', '.join(vars(USUAL))}")
+    machine = Machine(**{name: float(value) for name, value in changes.items()})
+    if not min(machine.l2_bytes, machine.dram_bytes, machine.queue_depth):
+        raise argparse.ArgumentTypeError("no rate or depth may be zero")
+    return machine
 
 
 @functools.cache

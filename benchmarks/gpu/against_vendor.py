@@ -27,6 +27,9 @@ def rows() -> dict[str, list[gt.Task]]:
     types: dict[str, dict[str, Any]] = {dtype: {"dtype": dtype} for dtype in ("float32", "float16", "bfloat16")}
     types["tf32"] = {"precision": "tf32"}
     found = {f"dense-{name}": [gt.Task(gt.Dense((4096, 4096), (4096, 4096), **types[name]))] for name in types}
+    found["dense-split"] = [gt.Task(gt.Dense((4096, 4096), (4096, 4096), precision="split"))]
+    found["copy-4-bit"] = [gt.Task(gt.Dense((m, 4096), (14336, 4096), "float16", weight_bits=4)) for m in (1, 8, 16)]
+    found["attention-bfloat16"] = [gt.Task(gt.Attention((1, 32, 1024, 128), (1, 8, 1024, 128), True, dtype="bfloat16"))]
     found["copy-dense"] = [gt.Task(gt.Dense((m, 8192), (8192, 8192))) for m in (1, 4, 16)]
     found["copy-add"] = [gt.Task(gt.BroadcastAdd((2**16, 1024), (1024,)))]
     found["pooling"] = [
@@ -92,7 +95,7 @@ def main() -> None:
         result = {"row": name, "device": compared[0].device, "total": totals(compared)}
         result["untuned"] = sum(layer.tuned is None for layer in compared)
         if name.startswith("copy"):
-            moved = sum(t.workload.itemsize * math.prod(shape) for t in tasks for shape in t.workload.shapes.values())
+            moved = sum(t.workload.bytes_read() + t.workload.itemsize * math.prod(t.workload.output) for t in tasks)
             result["baseline"] = moved / copy_bandwidth()
         if name == "4-bit":
             result |= {"total": totals(compared[:1]), "baseline": compared[1].tuned}

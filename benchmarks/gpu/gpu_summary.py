@@ -50,6 +50,12 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
         notes += ["not fully tuned"] * bool(tuning and tuning not in passed)
         return ", ".join([*map(text, values[-1:]), *notes])
 
+    def over_float32(step: str) -> str:
+        totals = [value["total"] for value in results.get("dense-float32", {}).get("values", ()) if "total" in value]
+        if not (totals and totals[-1]["vendor"]):
+            return UNMEASURED
+        return measured(step, lambda output: ratios(output | {"baseline": totals[-1]["vendor"]}))
+
     def tuning(step: str) -> str:
         return measured(
             step, lambda _: f"{results[step]['trials']:,} trials in {results[step]['seconds'] / 60:.1f} min"
@@ -85,11 +91,15 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
         ),
         *found,
         ("dense 4096³ float32", "cuBLAS with TF32 off", "0.95× on a V100", measured("dense-float32")),
-        ("dense 4096³ float16", "cuBLAS", "0.93× on a V100, 0.6× on Hopper", measured("dense-float16")),
+        ("dense 4096³ float16", "cuBLAS", "1.0× on a V100, 0.6× on Hopper", measured("dense-float16")),
         ("dense 4096³ bfloat16", "cuBLAS", "0.9× on an A100, 0.6× on Hopper", measured("dense-bfloat16")),
+        ("dense 4096³ bfloat16", "cuBLAS's float32", "4× on a V100", over_float32("dense-bfloat16")),
+        ("dense 4096³ split", "cuBLAS with TF32 off", "1.8× on a V100", measured("dense-split")),
         ("dense 4096³ tf32", "cuBLAS with TF32 on", "0.9× on an A100, 0.6× on Hopper", measured("dense-tf32")),
         ("ResNet-50's two poolings, batch 32", "PyTorch's best call and layout", "1.0×", measured("pooling")),
         ("dense with at most 16 rows", "a device copy's bandwidth", "0.85×", measured("copy-dense")),
+        ("dense with 4-bit weights and 1 to 16 rows", "a device copy's bandwidth", "0.9×", measured("copy-4-bit")),
+        ("causal attention in bfloat16", "PyTorch's best", "3× on a V100", measured("attention-bfloat16")),
         ("a broadcast-add of 256 MB", "a device copy's bandwidth", "0.95×", measured("copy-add")),
         *(
             (f"{name}, 12 heads of 64", "PyTorch's best", "1.3× on a V100, 0.8× on an A100", measured(name))

@@ -16,6 +16,7 @@ L2_BYTES_PER_CYCLE = 20  # for each SM, when all of them ask at once
 SM_BYTES_PER_CYCLE = 64  # from L2, for one that asks alone
 BARRIER_CYCLES = 40
 DRAM_EFFICIENCY = 0.88  # a plain copy's share of the data-sheet bandwidth
+SPILLING = 1.15  # short of registers, ptxas also waits for loads early; by the cycle model in benchmarks/
 SCHEDULERS = 4
 LONE_WARP_ISSUE_CYCLES = 2  # one warp cannot issue on every cycle
 
@@ -58,6 +59,7 @@ def estimate(work: Work, target: Target) -> float:
     resident = occupancy(work, target)
     full_waves, rest = divmod(math.ceil(work.blocks / target.sms), resident)
     cycles = full_waves * _wave_cycles(work, target, resident) + (_wave_cycles(work, target, rest) if rest else 0)
+    cycles *= SPILLING if work.spill_bytes else 1
     memory_seconds = work.memory_bytes / (target.bandwidth * DRAM_EFFICIENCY)
     return LAUNCH_SECONDS + _bottleneck(cycles / target.clock_hz, memory_seconds) + work.tail_cycles / target.clock_hz
 

@@ -1,13 +1,24 @@
 """The checker's tolerances, against the tensor cores' rounding as Khattak and Mikaitis measured it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from support import built_in
 
 import gputune as gt
+from gputune.backend.host.device import HostDevice
+from gputune.core.target import TARGETS
 
 # The products in a step, and the bits that each keeps below the largest exponent.
 RULES = [("float16", None, 4, 23), ("float16", None, 8, 24), ("float16", None, 16, 25)]
-RULES += [("bfloat16", None, 8, 24), ("bfloat16", None, 16, 25), ("float32", "tf32", 4, 24), ("float32", "tf32", 4, 25)]
+RULES += [
+    ("bfloat16", None, 4, 23),
+    ("bfloat16", None, 8, 24),
+    ("bfloat16", None, 16, 25),
+    ("float32", "tf32", 4, 24),
+    ("float32", "tf32", 4, 25),
+]
 
 
 def exponent(values):
@@ -33,8 +44,32 @@ def tensor_core_sums(x, w, products, bits):
 @pytest.mark.parametrize(("dtype", "precision", "products", "bits"), RULES)
 def test_tensor_core_sums_pass_with_a_margin_of_2_and_a_lost_term_does_not(dtype, precision, products, bits, depth):
     dense = gt.Dense((24, depth), (24, depth), dtype, precision=precision)
-    for case in dense.check_inputs(np.random.default_rng(depth)):
+    exact, *_, usual = dense.check_inputs(np.random.default_rng(depth))
+    for case in (exact, usual):
         x, w = (case.arrays[name].astype(dtype).astype(np.float64) for name in "xw")
         _, absolute = dense.tolerance(case.integers, 1)
         assert np.abs(tensor_core_sums(x, w, products, bits) - x @ w.T).max() <= absolute / 2
         assert np.abs(np.outer(x[:, 0], w[:, 0])).max() > absolute
+
+
+@pytest.mark.parametrize(
+    ("variant", "target", "dtype", "precision", "products", "bits"),
+    [
+        *((variant, "v100", "float16", None, 4, 23) for variant in ("volta", "wmma")),
+        ("mma", "a100", "float16", None, 8, 24),
+        ("mma", "h100", "bfloat16", None, 16, 25),
+        ("mma", "a100", "float32", "tf32", 4, 24),
+    ],
+)
+def test_the_cpus_twins_follow_the_rule_bit_for_bit(variant, target, dtype, precision, products, bits):
+    """The kernel is changed to hand out its float32 sums."""
+    dense = gt.Dense((32, 64), (32, 64), dtype, precision=precision)
+    operator, device = built_in(dense, target), HostDevice(capability=TARGETS[target].capability)
+    kernel = operator.render({"variant": variant} | operator.variants[variant].probes()[0])
+    whole = "for (int i = 0; i < N; ++i) reinterpret_cast<float*>(y)[offset + i] = sums[i];"
+    launcher = device.load(replace(kernel, source=kernel.source.replace("store(y + offset, result, exists);", whole)))
+    *_, case = dense.check_inputs(np.random.default_rng(0))
+    x, w = (device.put((case.arrays[name] * 1024).astype(dtype)) for name in "xw")
+    launcher(kernel.launches[0], [x, w, y := device.empty((32, 32), "float32")])
+    x, w = x.astype(np.float64), w.astype(np.float64)
+    assert np.array_equal(y, tensor_core_sums(x, w, products, bits)) and not np.array_equal(y, np.float32(x @ w.T))

@@ -15,9 +15,12 @@ from gputune.templates.built_in import BuiltInKernel
 
 SIZES = (1, 2, 3, 4, 7, 8, 13, 16, 24, 31, 32, 40, 64, 67, 72, 130)
 VARIANTS = [
-    *(("dense", name) for name in ("simt", "wmma", "volta", "mma", "gemv")),
+    *(("dense", name) for name in ("simt", "wmma", "volta", "mma", "gemv", "tensor_gemv")),
     *(("conv2d", core + suffix) for core in ("simt", "wmma", "volta", "mma") for suffix in ("", "_repacked")),
-    *(("conv2d", name) for name in ("depthwise", "first_layer", "volta_stem", "mma_stem")),
+    *(
+        ("conv2d", name)
+        for name in ("volta_turned", "mma_turned", "depthwise", "first_layer", "volta_stem", "mma_stem")
+    ),
     *(("conv2d", f"winograd{tile}{suffix}") for tile in (2, 4) for suffix in ("", "_fused")),
     ("broadcast_add", "elementwise"),
     ("broadcast_add", "ranged"),
@@ -28,8 +31,10 @@ VARIANTS = [
 ]
 FLOAT32, FLOAT16, BFLOAT16, TF32 = ("float32", None), ("float16", None), ("bfloat16", None), ("float32", "tf32")
 PLAIN = [FLOAT32, FLOAT16, BFLOAT16]
-TYPES = {"simt": [FLOAT32, FLOAT32, BFLOAT16], "mma": [FLOAT16, BFLOAT16, TF32], "mma_stem": [FLOAT16, BFLOAT16]}
-TYPES |= dict.fromkeys(("wmma", "volta", "volta_stem"), (FLOAT16,)) | dict.fromkeys(
+SPLIT = "float32", "split"
+TYPES = {"simt": [FLOAT32, FLOAT32, BFLOAT16], "mma": [FLOAT16, BFLOAT16, TF32, SPLIT], "mma_stem": [FLOAT16, BFLOAT16]}
+TYPES["volta"] = [FLOAT16, BFLOAT16, SPLIT]
+TYPES |= dict.fromkeys(("wmma", "tensor_gemv", "volta_stem"), (FLOAT16,)) | dict.fromkeys(
     ("winograd2", "winograd4"), (FLOAT32,)
 )
 
@@ -39,7 +44,9 @@ def draw_workload(rng, op, variant):
         return (draws_attention if op == "attention" else draws_norm).draw(rng, variant)
     if op == "matmul":
         return draw_matmul(rng, *rng.choice(TYPES[variant]))
-    dtype, precision = rng.choice(TYPES.get(variant.removesuffix("_repacked").partition("_fused")[0], PLAIN))
+    dtype, precision = rng.choice(
+        TYPES.get(variant.removesuffix("_repacked").removesuffix("_turned").partition("_fused")[0], PLAIN)
+    )
     activation = rng.choice(list(ACTIVATIONS))
     epilogue = {"dtype": dtype, "bias": rng.random() < 0.5, "residual": rng.random() < 0.5, "activation": activation}
     epilogue["precision"] = precision
@@ -49,6 +56,9 @@ def draw_workload(rng, op, variant):
         return gt.BroadcastAdd(a, b[rng.randrange(len(b) + 1) // 2 :], dtype, activation)
     if op == "pool2d":
         return draw_pool(rng, dtype)
+    if variant == "tensor_gemv":
+        depth, form = 8 * rng.choice(SIZES), {"weight_bits": rng.choice((4, 8)), "group": rng.choice((8, 24, 32, 128))}
+        return gt.Dense((rng.randint(1, 16), depth), (rng.choice(SIZES), depth), **epilogue, **form)
     if op == "dense":
         rows = (rng.randint(1, 16),) if variant == "gemv" else rng.choice([(), (2, 5), *((size,) for size in SIZES)])
         depth = rng.choice((*SIZES, 256, 257, 1000))
@@ -70,7 +80,7 @@ def draw_workload(rng, op, variant):
     elif variant.startswith("winograd"):
         groups, window, stride, dilation = 1, [3, 3], [1, 1], [1, 1]
     size = [max(rng.choice(SIZES[:8]), (window[i] - 1) * dilation[i] + 1 - padding[i] - padding[i + 2]) for i in (0, 1)]
-    layout = "NCHW" if "repacked" in variant else rng.choice(["NCHW", "NHWC"])
+    layout = "NCHW" if variant.endswith(("repacked", "turned")) else rng.choice(["NCHW", "NHWC"])
     x, w = (
         image_shape(layout, rng.randint(1, 3), groups * channels, size),
         filter_shape(layout, groups * filters, channels, window),
@@ -92,7 +102,7 @@ def draw_forms(rng, dense):
         dense = replace(dense, weight=(2 * dense.features, dense.depth), residual=False, gated=True)
     if not bits:
         return dense
-    dtype = "float16" if dense.precision else dense.dtype  # quantized weights have no TF32
+    dtype = "float16" if dense.precision else dense.dtype  # quantized weights have no precision
     return replace(dense, dtype=dtype, precision=None, weight_bits=bits, group=rng.choice((8, 24, 32, 128)))
 
 
@@ -122,7 +132,10 @@ def target_for(variant, preferred=TARGETS["a100"]):
 def draw_case(rng, op, variant, target, change=None):
     """Half of the configs come from the pruned space, and half from all that the rules allow."""
     workload = draw_workload(rng, op, variant)
-    operator = BuiltInKernel(change(rng, workload) if change else workload, target_for(variant, target))
+    workload = change(rng, workload) if change else workload
+    if variant == "volta" and getattr(workload, "weight_bits", None):
+        workload = replace(workload, dtype="float16")  # it scales no quantized weights
+    operator = BuiltInKernel(workload, target_for(variant, target))
     if (chosen := operator.variants.get(variant)) is None:
         return operator, None
     if rng.random() < 0.5 and (pruned := chosen.configs()):

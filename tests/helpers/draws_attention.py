@@ -3,7 +3,7 @@
 import gputune as gt
 
 VARIANTS = ["simt", "volta", "mma", "split"]
-DTYPES = {"volta": ["float16"], "mma": ["float16", "bfloat16"]}
+DTYPES = {"volta": ["float16", "bfloat16"], "mma": ["float16", "bfloat16"]}
 LENGTHS = (1, 2, 7, 16, 31, 33, 64, 67, 130)
 HEAD_SIZES = (1, 3, 8, 12, 22, 32, 40, 64, 64, 67, 80, 128, 200, 255, 256)
 

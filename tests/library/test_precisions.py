@@ -1,10 +1,11 @@
-"""bfloat16 and TF32 outside the kernels: readers, calls, whole networks, exports and older files."""
+"""bfloat16, TF32 and split outside the kernels: readers, calls, whole networks, exports and older files."""
 
 import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from c_model import run_in_c
 from support import ROOT, assert_close, random_inputs, to_device, to_host
 
 import gputune as gt
@@ -261,3 +262,31 @@ def test_full_precision_records_serve_a_module_that_may_use_tf32(torch, standin_
     gt.tune(tasks, tmp_path / "r.h5", 1, runner="offline", target="a100")
     patched = gt.load(tmp_path / "r.h5", "cuda", strict=True).patch(module, x, compare=False)
     assert [(layer.reason, layer.workload.precision) for layer in patched.layers] == [("exact", "tf32")]
+
+
+@pytest.mark.long
+def test_split_comes_from_every_reader_and_reaches_the_kernels(torch, onnx_models, tmp_path, cli):
+    split, library = replace(FULL, precision="split"), gt.load(None, "offline")
+    inputs = random_inputs(split)
+    assert_close(library.dense(**inputs, activation="relu", precision="split"), expected_of(split, inputs))
+    assert library.lookup(split).config["variant"] == "volta"
+
+    net = onnx_models.Builder(x=[24, 40])
+    path = net.save(tmp_path / "m.onnx", net.Relu(net.Gemm("x", inputs["w"], inputs["bias"], transB=1)))
+    module, x = torch.nn.Sequential(torch.nn.Linear(40, 36), torch.nn.ReLU()), torch.from_numpy(inputs["x"])
+    (tmp_path / "m.csv").write_text("op,input,weight,bias,activation,precision\ndense,24x40,36x40,yes,relu,Split")
+    for tasks in (
+        gt.load_tasks(path, precision="split"),
+        gt.load_tasks(module, example_inputs=x, precision="split"),
+        gt.load_tasks(tmp_path / "m.csv"),
+    ):
+        assert [task.workload for task in tasks] == [split]
+    assert "split" in cli("tasks", "resnet18", "--precision", "split")[1]
+
+    patched = library.patch(module, precision="split")
+    torch.testing.assert_close(patched(x), module(x))
+    assert precisions(patched.layers) == ["split"]
+    assert_close(library.model(path, precision="split").run({"x": inputs["x"]})[0], expected_of(split, inputs))
+    gt.tune(split, tmp_path / "r.h5", 2, runner="offline")
+    gt.export(tmp_path / "r.h5", tmp_path / "out", model=path, precision="split")
+    assert_close(run_in_c(tmp_path / "out", {"x": inputs["x"]})[0], expected_of(split, inputs))

@@ -25,6 +25,14 @@ STEM_TILE = {"tile_h": 4, "block_filters": 16, "warp_pixels": 16}
 FUSED = gt.Conv2d((1, 24, 9, 9), (32, 24, 3, 3), padding=1)
 FUSED_TILE = {"block_tiles": 16, "block_filters": 32, "thread_tiles": 8, "thread_filters": 4, "block_k": 8}
 
+VOLTA_TILE = {"variant": "volta", "block_m": 64, "block_n": 64, "warp_m": 32, "warp_n": 32, "block_k": 32}
+EARLY = gt.Dense((64, 160), (64, 160), "float16"), VOLTA_TILE | {"early": 1}
+SCALED = gt.Dense((64, 96), (64, 96), "bfloat16"), VOLTA_TILE
+TENSOR_GEMV = (
+    gt.Dense((5, 512), (40, 512), "float16", weight_bits=4),
+    {"variant": "tensor_gemv", "threads": 128, "team": 2, "tiles": 1},
+)
+
 
 def without_barrier(subject, comment, failure="wrong"):
     return subject, f"__syncthreads();  // {comment}", "; //", failure
@@ -66,6 +74,12 @@ FAULTS = {
         for tile in (2, 4)
         for comment in ("the operands are whole", "the operands are read", "the products are whole")
     },
+    **{
+        f"no barrier in the early loop where {comment}": without_barrier(EARLY, comment)
+        for comment in ("the first tile is whole", "the next tile is whole")
+    },
+    "no barrier after the rows' factors": without_barrier(SCALED, "the rows' factors are in"),
+    "no barrier in tensor_gemv": without_barrier(TENSOR_GEMV, "the warps' sums are stored"),
     "no fence before the arrival": (SPLIT, "device_fence();  // the share", "//", "fault"),
     "no fence after the arrival": (SPLIT, "device_fence();  // the arrival", "//", "fault"),
     "counters that are not cleared": (
@@ -81,8 +95,8 @@ FAULTS = {
     "a read past the depth": (SIMT, "tile * BLOCK_K + k < K", "tile * BLOCK_K + k <= K", "fault"),
     "one dropped term in 4608": (
         DEEP,
-        "element.exists);\n            }\n    }\n\n    // Registers",
-        "element.exists);\n if (tile == 3 && position(j) == 0) staged[set][i][j].set(0, 0); }}\n//",
+        "element.exists);\n            }\n    }\n\n    static DEVICE Vector rounded",
+        "element.exists);\n if (tile == 3 && position(j) == 0) staged[set][i][j].set(0, 0); }}\nstatic DEVICE Vector rounded",
         "wrong",
     ),
     "a misaligned vector load": (
@@ -106,15 +120,15 @@ def run(workload, changes, old="", new=""):
     variant = changes.get("variant", "")
     operator = built_in(workload, "v100" if "volta" in variant else "a100")
     prefetching = operator.plainest() | {"vector": 16 // workload.itemsize, "stages": 2}
-    if variant == "mma":  # TF32 and bfloat16 are plainest on the float32 units
+    if variant in ("mma", "volta"):  # TF32 and bfloat16 are plainest on the float32 units
         prefetching = {knob: value for knob, value in prefetching.items() if not knob.startswith("thread")}
-    config = changes if variant.endswith(("stem", "fused")) else prefetching | changes
+    config = changes if variant.endswith(("stem", "fused", "gemv")) else prefetching | changes
     assert operator.problem(config) is None
     kernel = operator.render(config)
     assert old in kernel.source
     kernel = replace(kernel, source=kernel.source.replace(old, new))
-    for backwards, case in zip((False, True), operator.cases(), strict=True):
-        device = HostDevice(backwards)
+    for index, case in enumerate(operator.cases()):
+        device = HostDevice(backwards=index % 2 == 1)
         check_kernel(device, kernel, device.load(kernel), case, operator.tolerance(config, case))
 
 

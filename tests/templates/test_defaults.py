@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from draws import PLAIN, TF32, VARIANTS, draw_forms, draw_ranges, draw_workload
+from draws import PLAIN, SPLIT, TF32, VARIANTS, draw_forms, draw_ranges, draw_workload
 from support import built_in
 
 import gputune as gt
@@ -17,7 +17,7 @@ NARROW = ("float16", "bfloat16")
 
 def draw_large_dense(rng):
     m, n, k = (rng.choice((17, 100, 768, 1001, 4096, 11008)) for _ in "mnk")
-    dtype, precision = rng.choice([*PLAIN, TF32])
+    dtype, precision = rng.choice([*PLAIN, TF32, SPLIT])
     return gt.Dense((m, k), (n, k), dtype, precision=precision)
 
 
@@ -51,7 +51,10 @@ def test_defaults_are_valid_for_any_shape_on_any_target():
     ("target", "dtype", "precision", "product", "attention"),
     [
         ("v100", "float16", None, "volta", "volta"),
-        ("v100", "bfloat16", None, "simt", "simt"),
+        ("v100", "bfloat16", None, "volta", "volta"),
+        ("v100", "float32", "split", "volta", "simt"),
+        ("a100", "float32", "split", "mma", "simt"),
+        ("t4", "bfloat16", None, "simt", "simt"),
         ("t4", "float16", None, "wmma", "mma"),
         ("t4", "float32", "tf32", "simt", "simt"),
         *((target, dtype, None, "mma", "mma") for target in ("a100", "l4", "h100") for dtype in NARROW),
@@ -67,14 +70,20 @@ def test_defaults_use_the_tensor_cores_that_the_gpu_has(target, dtype, precision
     assert variant(gt.Dense((128, 768), (768, 768), **types)) == product
     assert variant(gt.Matmul((12, 128, 64), (12, 64, 128), **types)) == product
     assert variant(gt.Conv2d((1, 64, 56, 56), (64, 64, 3, 3), padding=1, **types)) == product
-    stem = f"{product}_stem" if dtype in NARROW and product in ("volta", "mma") else product
+    stem = (
+        f"{product}_stem"
+        if (product, dtype) in (("volta", "float16"), *(("mma", each) for each in NARROW))
+        else product
+    )
     assert variant(gt.Conv2d((1, 3, 224, 224), (64, 3, 7, 7), 2, 3, **types)) == stem
     assert variant(gt.Dense((1, 768), (768, 768), **types)) == "gemv"
     assert variant(gt.Attention((1, 12, 128, 64), (1, 12, 128, 64), dtype=dtype)) == attention
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("target", "dtype"), [("v100", "float16"), ("a100", "bfloat16"), ("v100", "float32")])
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("v100", "float16"), ("v100", "bfloat16"), ("a100", "bfloat16"), ("v100", "float32")]
+)
 @pytest.mark.parametrize(("m", "n", "k"), [(4096, 4096, 4096), (128, 768, 768), (1, 4096, 4096)])
 def test_a_default_does_not_spill_and_is_estimated_near_the_best(m, n, k, target, dtype):
     operator = built_in(gt.Dense((m, k), (n, k), dtype, bias=True), target)

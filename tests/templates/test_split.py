@@ -10,6 +10,8 @@ import gputune as gt
 from gputune.backend import gpu
 from gputune.backend.host.device import HostModule
 from gputune.core.kernel import ARRIVALS
+from gputune.core.target import TARGETS
+from gputune.runner import jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 DEEP = gt.Dense((40, 1024), (40, 1024), bias=True, activation="relu")
@@ -93,3 +95,12 @@ def test_each_captured_call_has_scratch_of_its_own_and_clears_it(cuda):
             graph.launch()
             assert_close(result, DEEP.reference(random_inputs(DEEP)))
     assert len(set(clears)) == len(clears) == 3
+
+
+@pytest.mark.parametrize(("dtype", "variant"), [("float32", "simt"), ("bfloat16", "volta")])
+def test_only_the_last_waves_tiles_are_split(dtype, variant):
+    """On a GPU of 4 SMs, with shares of 3, 2 and 2 tiles of the depth."""
+    operator = built_in(gt.Dense((96, 100), (64, 100), dtype, bias=True), replace(TARGETS["v100"], sms=4))
+    config = {"variant": variant} | operator.variants[variant].probes()[0] | {"stages": 2, "split_k": 3, "tail": 1}
+    assert operator.problem(config) is None and operator.render(config).launches[-1].grid == (4 + 2 * 3, 1, 1)
+    assert jobs.check_on_host(operator, config, 60) == "cpu, whole"

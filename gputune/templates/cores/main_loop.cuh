@@ -62,6 +62,11 @@ struct Pipeline {
     }
 
     DEVICE void deposit(int stage, int set) {
+#if SCALED
+        // All before the first store, which ptxas would let no load pass.
+        loader_a.read_factors();
+        loader_b.read_factors();
+#endif
         loader_a.deposit(smem_a(stage), set);
         loader_b.deposit(smem_b(stage), set);
     }

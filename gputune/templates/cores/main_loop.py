@@ -50,12 +50,13 @@ def loop_defaults(product: Product) -> Iterator[Config]:
             max(n for n in SPLITS if n == 1 or (n <= most and blocks * n <= waves * sms)) for waves in (0, 1, 2, 4)
         }
         write = "rows" if product.output.run % 4 else "registers"
+        warp = tiles["warp_m"], tiles["warp_n"], tiles.get("split_warps", 1)
         for split in sorted(splits):
             is_light = tiles["warp_m"] * tiles["warp_n"] <= 1024 and blocks * split <= 2 * sms and steps > 2 * split
             pipeline = {"stages": 3} if can_copy and steps >= 3 * split else {"stages": 2, "ahead": 1 + is_light}
             swizzle = 8 if _swizzle_matters(product, tiles["block_m"], tiles["block_n"]) else 1
-            is_heavy = product.core.on_tensor_cores and tiles["warp_m"] * tiles["warp_n"] >= 2048
-            pipeline["early"] = int(is_heavy and pipeline["stages"] == 2 and steps >= 8 * split)
+            if pipeline["stages"] == 2 and _early_pays(product, *warp, tiles["block_k"], split):
+                pipeline = {"stages": 2, "early": 1}
             config = tiles | pipeline | {"vector": vector, "split_k": split, "swizzle": swizzle, "write": write}
             if Tiling(product, config).registers + SPLIT_REGISTERS * (split > 1) <= MOST_REGISTERS:
                 yield config
@@ -139,12 +140,12 @@ def _tile_pruning(product: Product) -> list[Rule]:
         return all(block == 16 or covered(size, block, step) <= 1.5 * max(size, 22) for size, block, step in sides)
 
     def odd_tile_pays(block_m: int, block_n: int, write: str) -> bool:
-        # Along one side at most, and where it wastes little and no more than the next power of two.
+        # Along one side at most, and where it wastes little, and hardly more than the next power of two.
         sides = ((product.m, block_m, block_m), (product.n, block_n, product.step_n(block_n, write)))
         odd = [(size, block, step) for size, block, step in sides if block != padded(block)]
         return len(odd) <= 1 and all(
             covered(size, block, step)
-            <= min(1.15 * size, covered(size, padded(block), step if step < block else padded(block)))
+            <= min(1.25 * size, 1.03 * covered(size, padded(block), step if step < block else padded(block)))
             for size, block, step in odd
         )
 
@@ -164,7 +165,7 @@ def _tile_pruning(product: Product) -> list[Rule]:
     def sound_block(block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int) -> bool:
         threads = slice_threads(block_m, block_n, warp_m, warp_n) * split_warps
         squarish = max(warp_m, warp_n) <= (4 if max(warp_m, warp_n) > 64 else 2) * padded(min(warp_m, warp_n))
-        return (64 if block_m * block_n > 512 else 32) <= threads <= 256 and squarish
+        return (64 if block_m * block_n > 512 else 32) <= threads <= 256 * product.parts and squarish
 
     def slices_fill_gpu(block_m: int, block_n: int, split_warps: int, split_k: int) -> bool:
         return split_warps == 1 or product.blocks(block_m, block_n) * split_k <= (3 if split_warps < 8 else 1) * sms
@@ -237,8 +238,7 @@ def _pipeline_pruning(product: Product) -> list[Rule]:
         return few_warps and light and product.k > 2 * block_k * split_k
 
     def early_suits_loop(warp_m: int, warp_n: int, split_warps: int, block_k: int, split_k: int, early: int) -> bool:
-        # It costs a step of arithmetic and a tile of loads, which only a long loop of heavy steps wins back.
-        return not early or (warp_m * warp_n >= 2048 and split_warps == 1 and product.k >= 4 * block_k * split_k)
+        return not early or _early_pays(product, warp_m, warp_n, split_warps, block_k, split_k)
 
     return [
         early_suits_loop,
@@ -249,6 +249,12 @@ def _pipeline_pruning(product: Product) -> list[Rule]:
         stages_suit_depth,
         ahead_suits_grid,
     ]
+
+
+def _early_pays(product: Product, warp_m: int, warp_n: int, split_warps: int, block_k: int, split_k: int) -> bool:
+    """It costs a step of arithmetic and a tile of loads, which only a long loop of heavy steps wins back."""
+    is_heavy = product.core.on_tensor_cores and warp_m * warp_n >= (1024 if product.is_scaled else 2048)
+    return is_heavy and split_warps == 1 and product.k >= 4 * block_k * split_k
 
 
 def _can_copy(product: Product, vector: int) -> bool:

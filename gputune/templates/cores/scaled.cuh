@@ -24,20 +24,28 @@ DEVICE void find_extents(const scalar_t* data, unsigned* extents, index_t outer)
 DEVICE float* row_factors() { return reinterpret_cast<float*>(dynamic_shared() + SHARED_BYTES); }
 DEVICE float* row_doubts() { return row_factors() + SCALED_ROWS; }
 
-// The low parts lie a tile further on.
+// Those of VEC neighbours along a line of the tile.
 template <class Tile, int VEC>
-DEVICE void store_scaled(f16* to, const Vec<scalar_t, VEC>& values, int row, bool active) {
-    constexpr int WIDTH = Tile::K_MAJOR ? 1 : smaller(VEC, 4);
-    Vec<f16, VEC> high = {}, low = {};
-    UNROLL for (int v = 0; v < VEC; ++v) {
-        const float* factors = row_factors() + row + (Tile::K_MAJOR ? 0 : v / WIDTH * WIDTH);
-        const float scaled = values.get(v) * load<Vec<float, WIDTH>>(factors, active).get(v % WIDTH);
-        high.set(v, scaled);
-        if (PARTS == 2) low.set(v, scaled - high.get(v));
+struct Factors {
+    static constexpr int WIDTH = Tile::K_MAJOR ? 1 : smaller(VEC, 4), COUNT = Tile::K_MAJOR ? 1 : VEC / WIDTH;
+    Vec<float, WIDTH> runs[COUNT];
+
+    DEVICE void read(int row, bool active) {
+        UNROLL for (int i = 0; i < COUNT; ++i) runs[i] = load<Vec<float, WIDTH>>(row_factors() + row + i * WIDTH, active);
     }
-    store(to, high, active);
-    if (PARTS == 2) store(to + Tile::SIZE, low, active);
-}
+
+    // The low parts lie a tile further on.
+    DEVICE void store_scaled(f16* to, const Vec<scalar_t, VEC>& values, bool active) const {
+        Vec<f16, VEC> high = {}, low = {};
+        UNROLL for (int v = 0; v < VEC; ++v) {
+            const float scaled = values.get(v) * runs[v / WIDTH % COUNT].get(v % WIDTH);
+            high.set(v, scaled);
+            if (PARTS == 2) low.set(v, scaled - high.get(v));
+        }
+        store(to, high, active);
+        if (PARTS == 2) store(to + Tile::SIZE, low, active);
+    }
+};
 
 // Three products make one. Tensor cores truncate, so each step's are summed apart, the small ones first.
 template <class TileA, class TileB>

@@ -47,6 +47,9 @@ class TensorCore(Core):
         )
         return [dict(zip(knobs, row, strict=True)) for row in rows]
 
+    def most_staged_words(self, sums: int) -> int:
+        return 40 if 64 < sums <= 80 else 32
+
     def fragment_registers(self, config: Config) -> int:
         return int(config["warp_m"] + config["warp_n"]) // 2
 

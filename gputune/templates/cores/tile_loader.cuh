@@ -124,13 +124,22 @@ struct TileLoader {
                 store(destination(smem, i, j), rounded(load<Vector>(destination(smem, i, j), has_work())), has_work());
     }
 
+#if SCALED
+    Factors<Tile, VEC> factors[K_MAJOR ? ACROSS : ALONG];
+
+    DEVICE void read_factors() {
+        UNROLL for (int i = 0; i < (K_MAJOR ? ACROSS : ALONG); ++i)
+            factors[i].read(ROWS_BEFORE + (K_MAJOR ? line(i) : position(i)), has_work());
+    }
+#endif
+
     // Registers to shared memory.
     DEVICE void deposit(stored_t* smem, int set) const {
         UNROLL for (int i = 0; i < ACROSS; ++i)
             UNROLL for (int j = 0; j < ALONG; ++j) {
                 stored_t* to = destination(smem, i, j);
 #if SCALED
-                store_scaled<Tile>(to, staged[set][i][j], ROWS_BEFORE + (K_MAJOR ? line(i) : position(j)), has_work());
+                factors[K_MAJOR ? i : j].store_scaled(to, staged[set][i][j], has_work());
 #else
                 if constexpr (Tile::TRANSPOSES) {
                     UNROLL for (int v = 0; v < VEC; ++v) store(to + v * Tile::ROWS, staged[set][i][j].get(v), has_work());

@@ -18,6 +18,11 @@ from gputune.templates.variant import min_blocks
 # Configs leave these knobs out at these values.
 USUAL: Config = {"split_warps": 1, "ahead": 1, "write": "registers", "early": 0, "tail": 0}
 
+# For the stalls of a loop on tensor cores. They are fitted to the cycle model in benchmarks/, on ten V100 layers.
+ROUND_CYCLES = 150  # for the barrier to empty the pipelines, and for the first fragments to fill them again
+LANDING_BYTES = 128  # of a tile, in each cycle
+CONVERTED_BYTES = 32
+
 
 def slice_threads(block_m: int, block_n: int, warp_m: int, warp_n: int) -> int:
     return block_m // warp_m * (block_n // warp_n) * 32
@@ -103,6 +108,7 @@ class Tiling:
         )
         fragments = product.parts * product.core.fragment_registers(self.config)
         fragments += (product.parts - 1) * self.config["warp_n"] // 2 + 8 * product.is_scaled
+        loading += 8 * self.config["early"]
         return int(self.sums + fragments + loading + early + 20)
 
     def work(self) -> Work:
@@ -146,7 +152,9 @@ class Tiling:
         share = self.block_m * self.block_n / self.threads
         moved = 2 * share * (self.slices - 1 + splitting)
         multiplies = self.sums * depth / self.slices
-        instructions += (product.parts - 1) * multiplies / 8 + 12 * self.sums * product.is_scaled * finishes
+        # A split step's sums are added apart, and in a narrow warp its three products wait for each other.
+        adding = (product.parts - 1) * multiplies / 8 * (1 + 16 / self.config["warp_n"])
+        instructions += adding + 12 * self.sums * product.is_scaled * finishes
         serial_trips, tail_cycles = self._waits_after_loop()
         return Work(
             blocks=self.launched,
@@ -161,10 +169,24 @@ class Tiling:
             load_store_cycles=passes + finishing[1] + moved,
             trips=tiles,
             prefetch=self.stages - 1 + self.ahead - 1,
-            serial_trips=serial_trips * (splitting or 1),
+            serial_trips=serial_trips * (splitting or 1)
+            + tiles * self._stall(cache_bytes / tiles) / analytic.MEMORY_CYCLES,
             tail_cycles=tail_cycles,
             barriers=tiles * (2 if self.stages == 1 else 1) + 2 * (self.slices > 1) + 2 * splitting,
         )
+
+    def _stall(self, tile_bytes: float) -> float:
+        """The cycles for which all of a block's warps wait in each round of the loop. Float32 units are slow enough."""
+        product = self.product
+        if not product.core.on_tensor_cores or self.stages > 2:
+            return 0
+        # WMMA's large fragments are not read ahead, so each of its steps stalls.
+        rounds = 1 + bool(product.core.staging_bytes) * self.block_k / self.slices / 16
+        if self.config["early"] or self.ahead > 1:
+            return rounds * ROUND_CYCLES
+        # ptxas waits for the next tile halfway through this one, and scaling it comes just before the barrier.
+        converting = product.is_scaled * tile_bytes / CONVERTED_BYTES
+        return rounds * ROUND_CYCLES + analytic.MEMORY_CYCLES / 2 + tile_bytes / LANDING_BYTES + converting
 
     def _doubt(self) -> int:
         """A row that lost digits puts a scaled sum off by K · 2^-10 at most, which one this large can bear."""

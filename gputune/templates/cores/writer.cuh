@@ -72,14 +72,10 @@ struct Source {
             });
     }
 
-    template <class Emit>
-    DEVICE void drain(Emit emit) const {
-        __syncthreads();  // the sums are gathered
-        UNROLL for (int r = 0; r < SUMS / RUN; ++r) {
-            const Spot at = spot(r);
-            const float* from = WHOLE_IMAGES ? address(0, 0) + (r * THREADS + threadIdx.x) * RUN : address(at.m, at.n);
-            emit(r, load<Vec<float, RUN>>(from, at.exists).items);
-        }
+    DEVICE Vec<float, RUN> gathered(int r) const {
+        const Spot at = spot(r);
+        const float* from = WHOLE_IMAGES ? address(0, 0) + (r * THREADS + threadIdx.x) * RUN : address(at.m, at.n);
+        return load<Vec<float, RUN>>(from, at.exists);
     }
 };
 
@@ -143,19 +139,29 @@ struct Writer {
         }
     }
 
+    DEVICE void write_piece(int piece, const float* sums) const {
+        const int slot = piece % BATCH_PIECES;
+        const int left = WHOLE_IMAGES ? IMAGE - source.spot(piece).n % IMAGE : WRITE_VEC;
+        const Place at = place(piece);
+        epilogue.write(at.offset, sums, addends[slot], at.exists, [&](int i, float own) { return i < left ? own : next_biases[slot]; });
+    }
+
     DEVICE void write() {
 #if GATHERS
         source.gather();
-        if (!READS_EARLY) read_batch(0);
-#endif
+        UNROLL for (int first = 0; first < PIECES; first += BATCH_PIECES) {
+            if (first || !READS_EARLY) read_batch(first);
+            if (!first) __syncthreads();  // the sums are gathered
+            UNROLL for (int piece = first; piece < first + BATCH_PIECES; ++piece)
+                if (piece < PIECES) write_piece(piece, source.gathered(piece).items);
+        }
+#else
         source.drain([&](int r, const float* sums) {
             UNROLL for (int piece = r * RUN_PIECES; piece < (r + 1) * RUN_PIECES; ++piece) {
                 if (piece && piece % BATCH_PIECES == 0) read_batch(piece);
-                const int slot = piece % BATCH_PIECES, left = WHOLE_IMAGES ? IMAGE - source.spot(r).n % IMAGE : WRITE_VEC;
-                const Place at = place(piece);
-                epilogue.write(at.offset, sums + piece % RUN_PIECES * WRITE_VEC, addends[slot], at.exists,
-                               [&](int i, float own) { return i < left ? own : next_biases[slot]; });
+                write_piece(piece, sums + piece % RUN_PIECES * WRITE_VEC);
             }
         });
+#endif
     }
 };

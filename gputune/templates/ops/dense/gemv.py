@@ -93,7 +93,7 @@ class Gemv(Variant):
         sums = features * dense.rows
         shuffles = sums * (min(team, 32).bit_length() - 1)
         conversions = dense.element.is_narrow * inputs + pieces * self.vec * (
-            3.5 if dense.weight_bits else dense.element.is_narrow
+            6 if dense.weight_bits else dense.element.is_narrow
         )
         row_bytes, weight_bytes = dense.depth * dense.itemsize, (dense.weight_bits or 0) / 8 or dense.itemsize
         work = Work(

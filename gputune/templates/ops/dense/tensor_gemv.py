@@ -81,6 +81,8 @@ class TensorGemv(Variant):
             load_store_cycles=rounds * (16 * pieces + self.vec / 8 * max(4, rows * self.vec / 16)) + 3 * sums,
             trips=rounds,
             serial_trips=dense.bias or dense.residual,
+            # Nothing is left to load while the SM's warps work through their last round.
+            tail_cycles=self._blocks(config) * config["threads"] / 32 / self.target.sms * pieces * self.vec,
             barriers=1,
         )
         return [work]
