@@ -109,7 +109,7 @@ class Walk:
                     break
             if here.any():
                 waiting[pc] = waiting.get(pc, False) | here
-            if len(self.steps) > 5_000_000:
+            if len(self.steps) > 1_000_000:
                 raise SystemExit(f"{self.launch.entry} does not end; not modelled: {self.unknown}")
 
     def leave(self, one: Instruction, waiting: dict[int, Lanes]) -> Lanes:
@@ -137,6 +137,11 @@ class Walk:
             at = int(m[2], 16) + 4 * high
             return self.zero + int.from_bytes(self.banks.get(int(m[1], 16), b"")[at : at + 4], "little")
         return self.r[f"R{int(arg[1:]) + high}" if high and arg[1:].isdigit() else arg]
+
+    def real(self, arg: str) -> Lanes:
+        """A register's sign is left out, as data is zero."""
+        is_constant = not re.search(r"R|c\[", arg)
+        return self.zero + float(arg.replace("QNAN", "NAN")) if is_constant else as_float(self.value(arg.strip("-|")))
 
     def addend(self, arg: str) -> Lanes:
         """Negation may carry."""
@@ -225,7 +230,7 @@ class Walk:
                     else (top << 32 | low) >> shift,
                 )
         elif op in ("ISETP", "FSETP"):
-            x, y = (number(arg) if op == "ISETP" else as_float(value(arg)) for arg in a[2:4])
+            x, y = (number(arg) if op == "ISETP" else self.real(arg) for arg in a[2:4])
             result = {
                 "LT": x < y,
                 "LE": x <= y,

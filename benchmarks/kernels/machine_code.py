@@ -1,4 +1,4 @@
-"""The offline V100 winners' main loops, and the share of each space that compiles and can launch. Needs nvdisasm 12."""
+"""Offline winners' main loops, and the share of each space that compiles and can launch. Needs nvdisasm 12."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +12,10 @@ from gputune.templates.built_in import BuiltInKernel
 from gputune.tools.inspection import inspect_kernel
 
 WORKLOADS = {
-    "dense 4096³ float32": (gt.Dense((4096, 4096), (4096, 4096)), "FFMA"),
-    "conv2d 32×128×28×28, 128 filters 3×3": (gt.Conv2d((32, 128, 28, 28), (128, 128, 3, 3), padding=1), "FFMA"),
-    "dense 4096³ float16": (gt.Dense((4096, 4096), (4096, 4096), "float16"), "HMMA"),
+    "dense 4096³ float32": (gt.Dense((4096, 4096), (4096, 4096)), "FFMA", "v100"),
+    "conv2d 32×128×28×28, 128 filters 3×3": (gt.Conv2d((32, 128, 28, 28), (128, 128, 3, 3), padding=1), "FFMA", "v100"),
+    "dense 4096³ float16": (gt.Dense((4096, 4096), (4096, 4096), "float16"), "HMMA", "v100"),
+    "dense 4096³ TF32, on an A100": (gt.Dense((4096, 4096), (4096, 4096), precision="tf32"), "HMMA", "a100"),
 }
 SAMPLES = 240
 BLOCK_KNOBS = ("block_m", "block_n", "block_tiles", "block_filters", "block_k")
@@ -23,10 +24,10 @@ BLOCK_KNOBS = ("block_m", "block_n", "block_tiles", "block_filters", "block_k")
 def main_loops() -> None:
     print("| workload | winner | share | spills | bank conflicts | warps on an SM | loop | load to store |")
     print("| --- " * 8 + "|")
-    for label, (workload, opcode) in WORKLOADS.items():
-        config = gt.tune(workload, runner="offline", target="v100").tasks[0].config
+    for label, (workload, opcode, target) in WORKLOADS.items():
+        config = gt.tune(workload, runner="offline", target=target).tasks[0].config
         assert config is not None
-        launches = inspect_kernel(BuiltInKernel(workload, TARGETS["v100"]).render(config), TARGETS["v100"])
+        launches = inspect_kernel(BuiltInKernel(workload, TARGETS[target]).render(config), TARGETS[target])
         main = next(launch for launch in launches if launch["entry"] == workload.name)
         if (loop := main["main_loop"]) is None:
             raise SystemExit("; ".join(main["notes"]))
@@ -36,7 +37,7 @@ def main_loops() -> None:
             f"{loop['mix'][opcode] / loop['length']:.1%} {opcode}",
             sum(launch["spill_bytes"] for launch in launches),
             sum(launch["traffic"]["bank_conflicts"] for launch in launches),
-            *(main["resident_warps"], loop["length"], f"{loop['prefetch_distance']:g}"),
+            *(main["resident_warps"], loop["length"], loop["prefetch_distance"] or "-"),
         ]
         print(f"| {label} | " + " | ".join(map(str, cells)) + " |")
 

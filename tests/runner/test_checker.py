@@ -78,6 +78,7 @@ FAULTS = {
         f"no barrier in the early loop where {comment}": without_barrier(EARLY, comment)
         for comment in ("the first tile is whole", "the next tile is whole")
     },
+    "no barrier in a scaled loop": without_barrier(SCALED, "the tile is whole"),
     "no barrier after the rows' factors": without_barrier(SCALED, "the rows' factors are in"),
     "no barrier in tensor_gemv": without_barrier(TENSOR_GEMV, "the warps' sums are stored"),
     "no fence before the arrival": (SPLIT, "device_fence();  // the share", "//", "fault"),
@@ -96,7 +97,8 @@ FAULTS = {
     "one dropped term in 4608": (
         DEEP,
         "element.exists);\n            }\n    }\n\n    static DEVICE Vector rounded",
-        "element.exists);\n if (tile == 3 && position(j) == 0) staged[set][i][j].set(0, 0); }}\nstatic DEVICE Vector rounded",
+        "element.exists);\n if (tile == 3 && position(j) == 0) staged[set][i][j].set(0, 0); }}\n"
+        "static DEVICE Vector rounded",
         "wrong",
     ),
     "a misaligned vector load": (

@@ -31,7 +31,8 @@ def device(request):
 def computed(workload, inputs, device, old="", new=""):
     """By the V100's default kernel, whose source later GPUs run too; and the inputs as it got them."""
     operator = built_in(workload)
-    assert operator.default()["variant"] == "volta" and old in (kernel := operator.render(operator.default())).source
+    kernel = operator.render(config := operator.default())
+    assert config["variant"] == "volta" and old in kernel.source
     inputs = {name: np.asarray(values, workload.dtype_of(name)) for name, values in inputs.items()}
     arrays = {b.name: device.empty(b.shape, b.dtype) for b in kernel.buffers}
     arrays |= {name: device.put(values) for name, values in inputs.items()}
@@ -43,7 +44,7 @@ def awkward(rng, shape, kind):
     values = rng.standard_normal(shape)
     if kind == "wide":
         return values * 2.0 ** rng.integers(-50, 50, shape) * (rng.random(shape) < 0.3)
-    if kind == "not finite":
+    if kind == "infinite":
         values.flat[rng.integers(values.size, size=3)] = np.inf, -np.inf, np.nan
         return values * 2.0 ** rng.choice([0, -45], shape)
     return values * {"tiny": 2.0**-110, "huge": 2.0**110, "zero": 0, "usual": 1}[kind]
@@ -54,8 +55,8 @@ def awkward(rng, shape, kind):
 @pytest.mark.parametrize("types", TYPES)
 def test_a_product_is_right_for_any_numbers(types, layer, device):
     workload, rng = LAYERS[layer](**TYPES[types]), np.random.default_rng(0)
-    for kinds in ("wide wide", "tiny huge", "huge tiny", "zero wide", "wide usual", "usual wide", "not finite|wide"):
-        x, w = kinds.split("|" if "|" in kinds else " ")
+    for kinds in ("wide wide", "tiny huge", "huge tiny", "zero wide", "wide usual", "usual wide", "infinite wide"):
+        x, w = kinds.split()
         given = {"x": awkward(rng, workload.input, x), "w": awkward(rng, workload.weight, w)}
         got, inputs = computed(workload, given, device)
         with np.errstate(invalid="ignore"):

@@ -47,6 +47,7 @@ struct Extent {
     }
 
     DEVICE int power(int most) const { return smaller(127 + 14 - int(highest >> 23), most); }
+    DEVICE bool is_finite() const { return highest >> 23 < 255; }
     DEVICE bool is_zero() const { return highest >> 23 == 0; }
     DEVICE bool is_exact(int power) const { return int(lowest >> 23) - 127 + power >= LOWEST_EXACT; }
 };

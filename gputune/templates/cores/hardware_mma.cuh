@@ -26,10 +26,4 @@ DEFINE_MMA(mma_16x8x16, "m16n8k16", "f16")
 DEFINE_MMA(mma_16x8x16_bf16, "m16n8k16", "bf16")
 DEFINE_MMA(mma_16x8x8_tf32, "m16n8k8", "tf32")
 
-// A float's bits, to the nearest TF32; ties go away from zero. Left alone, the tensor core would truncate.
-DEVICE unsigned round_to_tf32(unsigned bits) {
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__int_as_float(bits)));
-    return bits;
-}
-
 #endif

@@ -165,7 +165,8 @@ def _tile_pruning(product: Product) -> list[Rule]:
     def sound_block(block_m: int, block_n: int, warp_m: int, warp_n: int, split_warps: int) -> bool:
         threads = slice_threads(block_m, block_n, warp_m, warp_n) * split_warps
         squarish = max(warp_m, warp_n) <= (4 if max(warp_m, warp_n) > 64 else 2) * padded(min(warp_m, warp_n))
-        return (64 if block_m * block_n > 512 else 32) <= threads <= 256 * product.parts and squarish
+        has_room = product.parts == 1 or warp_m * warp_n <= 80 * 32  # for the fragments of both parts
+        return (64 if block_m * block_n > 512 else 32) <= threads <= 256 and squarish and has_room
 
     def slices_fill_gpu(block_m: int, block_n: int, split_warps: int, split_k: int) -> bool:
         return split_warps == 1 or product.blocks(block_m, block_n) * split_k <= (3 if split_warps < 8 else 1) * sms

@@ -72,10 +72,12 @@ struct SplitCore : Core<TileA, TileB> {
 
 template <class A, class B, int ROWS_A>
 struct Scaling {
+    static constexpr int MARK = 0x7fc0face;  // a NaN that no arithmetic makes
     const scalar_t *a, *b;
     BlockCorner corner;
 
-    // A sum of a row that lost digits must reach DOUBT. Those of a row of zeros need not.
+    // The sums of a row that lost digits must reach DOUBT. Those of a row of zeros need not, and none will do for a row
+    // with an infinity or a NaN.
     template <class Operand, int CHUNKS, int ROWS>
     DEVICE void note_rows(const unsigned* extents, int place, index_t first, index_t all) const {
         UNROLL for (int at = 0; at < ROWS; at += THREADS) {
@@ -84,7 +86,8 @@ struct Scaling {
             const auto extent = Extent::of<CHUNKS>(extents, Operand::line(corner.group, smaller(first + row, all - 1)));
             const int power = extent.power(126);
             store(row_factors() + place + row, power_of_two(power));
-            store(row_doubts() + place + row, extent.is_zero() ? -1.0f * DOUBT : extent.is_exact(power) ? 0.0f : DOUBT);
+            const float doubt = extent.is_zero() ? -1.0f * DOUBT : extent.is_exact(power) ? 0.0f : DOUBT;
+            store(row_doubts() + place + row, extent.is_finite() ? doubt : power_of_two(128));
         }
     }
 
@@ -99,29 +102,30 @@ struct Scaling {
                && (STEP_N == BLOCK_N || at.n < STEP_N);
     }
 
-    // Undoes the scaling. A sum in doubt becomes a NaN, as may one with an infinity in it, and all those are made anew.
+    // Undoes the scaling. A sum in doubt gets a mark, and is made anew. Other NaNs stay, so that they show up faults.
     template <class WarpCore>
     DEVICE void restore(WarpCore& core) const {
         bool has_doubt = false;
         UNROLL for (int i = 0; i < WarpCore::SUMS; ++i) {
             const Spot at = core.spot_of_sum(i);
             const int power = 2 * 127 - (load<int>(row_factors() + at.m) >> 23) - (load<int>(row_factors() + ROWS_A + at.n) >> 23);
-            const bool is_sure = fabsf(core.sum(i)) >= load<float>(row_doubts() + at.m) + load<float>(row_doubts() + ROWS_A + at.n);
+            const float doubt = load<float>(row_doubts() + at.m) + load<float>(row_doubts() + ROWS_A + at.n);
+            const bool is_sure = !(fabsf(core.sum(i)) < doubt) && doubt != power_of_two(128);
             const float restored = core.sum(i) * power_of_two(power >> 1) * power_of_two(power - (power >> 1));
-            core.sum(i) = is_sure ? restored : __int_as_float(0x7fffffff);
+            core.sum(i) = is_sure ? restored : __int_as_float(MARK);
             has_doubt |= !is_sure;
         }
         if (__any_sync(0xffffffffu, has_doubt)) make_anew(core);
     }
 
-    // In each round, every lane that has one names its next NaN, and the warp computes those in turn.
+    // In each round, every lane that has one names its next marked sum, and the warp computes those in turn.
     template <class WarpCore>
     DEVICE void make_anew(WarpCore& core) const {
         _Pragma("unroll 1") for (int next = -1;;) {
             const int done = next;
             next = WarpCore::SUMS;
             UNROLL for (int i = WarpCore::SUMS - 1; i >= 0; --i)
-                if (i > done && core.sum(i) != core.sum(i)) next = i;
+                if (i > done && __float_as_int(core.sum(i)) == MARK) next = i;
             if (!__any_sync(0xffffffffu, next < WarpCore::SUMS)) return;
             const Spot own = core.spot_of_sum(next);
             const unsigned asking = __ballot_sync(0xffffffffu, next < WarpCore::SUMS && exists(own));

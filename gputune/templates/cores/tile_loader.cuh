@@ -112,7 +112,9 @@ struct TileLoader {
 
     static DEVICE Vector rounded(Vector values) {
 #if ROUNDS_TO_TF32
-        UNROLL for (int v = 0; v < VEC; ++v) values.set(v, __int_as_float(round_to_tf32(__float_as_int(values.get(v)))));
+        // The tensor core ignores the lowest 13 bits, so it is enough to add half of the last one that it keeps.
+        UNROLL for (int v = 0; v < VEC; ++v)
+            values.set(v, fmaf(__int_as_float(__float_as_int(values.get(v)) & 0xff800000), 0x1p-11f, values.get(v)));
 #endif
         return values;
     }

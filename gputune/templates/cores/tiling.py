@@ -136,9 +136,9 @@ class Tiling:
             if operand.bits:
                 widening = 20 if product.dtype is FLOAT16 else 32 + 40 * core.on_tensor_cores
             if product.is_scaled:
-                widening = 1 + vector * (3.5 if product.parts == 1 else 6)
+                widening = 1 + vector * (4 if product.parts == 1 else 6)
             if product.dtype is TF32 and core.on_tensor_cores:
-                widening = 3 * vector + 2 * (self.stages > 2)
+                widening = 2 * vector + 2 * (self.stages > 2)
                 passes += tiles * accesses * 2 * vector * (self.stages > 2)
             instructions += tiles * accesses * (2 + stores + widening + operand.index_cost)
             # A line of the tile that is shorter than 128 bytes still takes a pass of its own through L1.
@@ -181,7 +181,7 @@ class Tiling:
         if not product.core.on_tensor_cores or self.stages > 2:
             return 0
         # WMMA's large fragments are not read ahead, so each of its steps stalls.
-        rounds = 1 + bool(product.core.staging_bytes) * self.block_k / self.slices / 16
+        rounds: float = 1 + bool(product.core.staging_bytes) * self.block_k / self.slices / 16
         if self.config["early"] or self.ahead > 1:
             return rounds * ROUND_CYCLES
         # ptxas waits for the next tile halfway through this one, and scaling it comes just before the barrier.

@@ -4,6 +4,13 @@
 //   SCORES, score(r, i)          its scores for each, at the keys own_key + key(i), which come in runs of KEY_RUN
 //   SUMS, sum(r, i), drain       its sums of values for each, which leave in runs of SUM_RUN
 
+template <class Combine>
+DEVICE float across_row(float value, Combine combine) {
+    UNROLL for (int bit = 1; bit < 32; bit *= 2)
+        if (Core::ROW_LANES & bit) value = combine(value, __shfl_xor_sync(0xffffffffu, value, bit));
+    return value;
+}
+
 #if SCALED
 #include "ops/attention/scaled.cuh"
 #else
@@ -15,13 +22,6 @@ struct Scaling {
     DEVICE float factor(int) const { return 1.0f; }
 };
 #endif
-
-template <class Combine>
-DEVICE float across_row(float value, Combine combine) {
-    UNROLL for (int bit = 1; bit < 32; bit *= 2)
-        if (Core::ROW_LANES & bit) value = combine(value, __shfl_xor_sync(0xffffffffu, value, bit));
-    return value;
-}
 
 struct Softmax {
     float highest[Core::ROWS], total[Core::ROWS];  // the total is this lane's share
@@ -117,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) ENTRY()(TENSOR
     UNROLL for (int r = 0; r < Core::ROWS; ++r) {
         float factor = inverse_of(across_row(softmax.total[r], [](float a, float b) { return a + b; }));
 #if SCALED
-        scaling.judge(core, r, factor, end, [](float own) { return across_row(own, [](float a, float b) { return fmaxf(a, b); }); });
+        scaling.judge(core, r, factor, end);
         factor *= scaling.value_factor();
 #endif
         core.drain(r, [&](int column, const float (&run)[Core::SUM_RUN]) {

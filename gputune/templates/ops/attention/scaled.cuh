@@ -59,7 +59,7 @@ struct Scaling {
         UNROLL for (int i = 0; i < 3; ++i) {
             const Extent extent = Extent::of<CHUNKS>(extents, batch * SLOTS + slots[i]);
             powers[i] = extent.power(60), exact[i] = extent.is_exact(powers[i]), has_values = !extent.is_zero();
-            finite &= powers[i] > -60;
+            finite &= powers[i] > -60;  // with room for the products of two
         }
         const bool is_safe = (exact[0] && exact[1]) || !(score_factor() * (8 * HEAD_SIZE) * fabsf(SCALE) > 1.0f);
         least = exact[2] ? 0.0f : 0x1p-15f;
@@ -70,18 +70,17 @@ struct Scaling {
     DEVICE float score_factor() const { return power_of_two(smaller(-powers[0] - powers[1], 127)); }
     DEVICE float value_factor() const { return power_of_two(-powers[2]); }
 
-    // Each weight is off by 2^-25 at most too, which the row's largest output has to outweigh.
-    template <class Across>
-    DEVICE void judge(Core& core, int r, float inverse, index_t keys, Across across) {
-        float largest = 0.0f;
+    // Each weight is off by 2^-25 at most too, which the row's average output has to outweigh.
+    DEVICE void judge(Core& core, int r, float inverse, index_t keys) {
+        float size = 0.0f;
         bool is_sure = true;
         core.drain(r, [&](int column, const float (&run)[Core::SUM_RUN]) {
             UNROLL for (int i = 0; i < Core::SUM_RUN; ++i) {
-                largest = fmaxf(largest, fabsf(run[i]));
-                is_sure &= column + i >= HEAD_SIZE || fabsf(run[i]) * inverse >= least;
+                size += fabsf(run[i]);
+                is_sure &= column + i >= HEAD_SIZE || !(fabsf(run[i]) * inverse < least);
             }
         });
-        const bool is_drowned = across(largest) < 0.5f * keys && has_values && inverse > 0.0f;
+        const bool is_drowned = across_row(size, [](float a, float b) { return a + b; }) < 0.5f * HEAD_SIZE * keys && has_values && inverse > 0.0f;
         if (!is_sure || is_drowned) doubtful |= 1u << core.row(r) % WARP_M;
     }
 
