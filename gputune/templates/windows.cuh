@@ -5,8 +5,12 @@ constexpr index_t TAPS = WINDOW_H * WINDOW_W;
 constexpr index_t GROUP_CHANNELS = CHANNELS / CONV_GROUPS, GROUP_FILTERS = FILTERS / CONV_GROUPS;
 
 DEVICE index_t input_offset(index_t image, index_t channel, index_t h, index_t w) {
-    return NHWC_INPUT ? ((image * IN_H + h) * IN_W + w) * CHANNELS + channel
+#if TURNS
+    return ((image * IN_H + h) * IN_W + w) * CHANNELS + channel;
+#else
+    return CHANNELS_LAST ? ((image * IN_H + h) * IN_W + w) * CHANNELS + channel
                          : ((image * CHANNELS + channel) * IN_H + h) * IN_W + w;
+#endif
 }
 
 // `pixel` counts within one image.

@@ -231,8 +231,12 @@ def build_window_kernel(
         launches,
         sizes=geometry | dict(sizes or {}),
         knobs=knobs,
-        switches=dict.fromkeys(("channels_last", "nhwc_input"), workload.channels_last)
-        | {"padded": any(workload.padding), **(switches or {})},
+        switches={
+            "channels_last": workload.channels_last,
+            "padded": any(workload.padding),
+            "turns": False,
+            **(switches or {}),
+        },
         extra_buffers=extra_buffers,
         reach=channels * (batch * math.prod(workload.input_size) + extent),
         core_header=core_header,

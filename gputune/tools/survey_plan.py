@@ -44,6 +44,7 @@ def _layers(dtype: str, precision: str | None) -> Iterator[Workload]:
     """Sizes that fill no tile. Some are multiples of 8 all the same, for the wide accesses."""
     given: dict[str, Any] = {"dtype": dtype, "precision": precision}
     yield Dense((131, 264), (72, 264), bias=True, residual=True, activation="relu", **given)
+    yield Dense((200, 72), (200, 72), **given)  # more small tiles than SMs
     yield Dense((Range(1, 13), 257), (67, 257), bias=True, activation="gelu", **given)
     yield Dense((3, 200), (2 * 37, 200), bias=True, activation="silu", gated=True, **given)
     yield Conv2d((3, 24, 7, 7), (40, 24, 3, 3), padding=1, bias=True, residual=True, activation="relu", **given)
@@ -58,7 +59,7 @@ def _layers(dtype: str, precision: str | None) -> Iterator[Workload]:
     if precision:
         return
     yield Dense((7, 264), (37, 264), dtype, weight_bits=4, group=32)
-    yield Dense((Range(1, 5), 200), (24, 200), dtype, bias=True, weight_bits=8, group=24)
+    yield Dense((Range(1, 5), 200), (24, 200), dtype, bias=True, gated=True, weight_bits=8, group=24)
     yield BroadcastAdd((3, 7, 40), (7, 1), dtype, "relu")
     yield BroadcastAdd((Range(1, 9), 5, 24), (24,), dtype)
     yield Pool2d((2, 5, 13, 16), 3, 2, 1, dtype=dtype)

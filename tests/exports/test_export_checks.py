@@ -92,6 +92,7 @@ def test_a_tf32_kernel_is_held_to_its_own_reference(standin, tmp_path):
     assert launches() == 1
 
 
+@pytest.mark.long
 def test_a_plain_kernel_takes_the_place_of_one_that_repacks(standin, tmp_path):
     net = Builder(x=[1, 8, 8, 8])
     path = net.save(tmp_path / "net.onnx", *(net.Conv("x", net.random(8, 8, 3, 3), pads=[1] * 4) for _ in "ab"))
@@ -142,6 +143,7 @@ def test_a_later_load_checks_nothing(generated, standin, tmp_path):
     assert first[:2] == (0, 1) and first[2] > 0 and load() == (0, 1, 0, "")
 
 
+@pytest.mark.long
 def test_the_gpu_that_it_was_tuned_on_checks_nothing(standin, tmp_path):
     name, net = new_model(standin), Builder(x=[48, 64])
     path = net.save(tmp_path / "net.onnx", net.Gemm("x", net.random(40, 64), transB=1))

@@ -73,6 +73,7 @@ def test_a_network_matches_onnx_runtime_untuned_half_tuned_and_tuned(cnn, runner
         assert_matches(gt.load(records, runner, strict=part[-1] is tasks[-1]), cnn, x=(2, 3, 13, 13))
 
 
+@pytest.mark.long
 def test_on_a_gpu_each_run_replays_one_graph(cnn, cuda, monkeypatch):
     model = gt.load(None, "cuda").model(cnn, {"x": (2, 3, 13, 13)})
     inputs = [np.random.default_rng(seed).standard_normal((2, 3, 13, 13), np.float32) for seed in (0, 1)]
@@ -159,6 +160,7 @@ def test_a_case_of_the_package_for_each_generated_operator(half, tmp_path):
         assert next((pair for pair in verdicts if pair[0] != "refused"), None) == ("right", ""), op
 
 
+@pytest.mark.long
 def test_the_packages_cases_at_the_edges(tmp_path):
     cases = {case.name: case for case in node_cases()}
     for name in ("resize_downsample_scales_linear_align_corners", "cast_FLOAT_to_INT4", "equal_string"):
@@ -261,7 +263,7 @@ def test_a_plan_is_plain_data_and_repacks_ahead(tmp_path):
             return workload.name, operator.render(operator.default() | {"variant": "simt_repacked"})
 
     loader = gt.load(None, "offline")._loader
-    plan = pickle.loads(pickle.dumps(OnnxNetwork(path, Options((), None)).plan({}, Repacking(loader))))
+    plan = pickle.loads(pickle.dumps(OnnxNetwork(path, Options({}, None)).plan({}, Repacking(loader))))
     # A constant weight is repacked once, and one that is an input on every run.
     assert len(plan.setup) == len(plan.packed) == 1
     assert [launch.once for _, launch in plan.launches()] == [False, False, True, False]

@@ -69,7 +69,8 @@ def overwritten(x):
     return y
 
 
-@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.long), True], ids=["fixed", "symbolic"])
+@pytest.mark.long
+@pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "symbolic"])
 @pytest.mark.parametrize("group", GROUPS)
 @torch.no_grad()
 def test_operators(group, dynamic):

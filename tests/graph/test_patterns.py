@@ -153,6 +153,7 @@ def test_a_llama_block(dtype):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [lambda: LlamaBlock("gelu_tanh"), Gpt2Block])
 def test_both_readers_find_the_same_and_run_it(make, tmp_path):
     module, x, path = make().eval(), torch.randn(2, 5, 16), tmp_path / "m.onnx"

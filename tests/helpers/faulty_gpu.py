@@ -15,7 +15,7 @@ MULTIPLIES = {
     "simt": ("v100", "float32", "sums[i][j] += f.a[", "if (threadIdx.x % 32 != 3) sums[i][j] += f.a["),
     "volta": ("v100", "float16", "(sums[i][j], f.a[i] + half,", "(sums[i][j], f.a[i],"),
     "wmma": ("t4", "float16", "if constexpr (SWAPS) wmma_mul", "sums[i][j][5] += 1;\nif constexpr (SWAPS) wmma_mul"),
-    "mma": ("a100", "float16", "[j % 2], f.b[j / 2][j % 2 + 2]);", "[j % 2 + 2], f.b[j / 2][j % 2]);"),
+    "mma": ("a100", "float16", "[j % 2], b[j / 2][j % 2 + 2]);", "[j % 2 + 2], b[j / 2][j % 2]);"),
 }
 REPLACED = ("volta", "mma")  # the others are the plainest themselves
 

@@ -95,6 +95,7 @@ def test_frozen_plans_share_their_copies_and_a_new_patch_makes_new_ones():
     close(lib.patch(net, freeze=True)(x), net(x))
 
 
+@pytest.mark.long
 def test_the_parts_of_a_layer_run_on_its_tuned_config(tmp_path):
     net, x = conv_norm(3, 8, 3).eval(), torch.randn(2, 3, 4, 4)
     [task] = gt.tune(gt.load_tasks(net, example_inputs=x), tmp_path / "r.h5", 4, runner="offline").tasks
@@ -130,6 +131,7 @@ def test_hooks_and_the_methods_of_parts_are_the_modules_own():
     assert type(net.parts["a"]) is nn.Linear
 
 
+@pytest.mark.long
 def test_unrelated_records_change_nothing_and_strict_means_every_layer(tmp_path):
     net, x = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)), torch.randn(3, 16)
     gt.tune(gt.load_tasks(net, example_inputs=x)[:1], tmp_path / "r.h5", 1, runner="offline")
@@ -218,6 +220,7 @@ def test_threads_get_their_own_results(torch_device):
     close(torch.stack([torch.stack(results[at]) for at in range(3)]), net.eval()(inputs))
 
 
+@pytest.mark.long
 def test_with_no_compiler_the_exported_layers_run_and_the_rest_stays(standin_torch, tmp_path):
     net, x = nn.Sequential(conv_norm(3, 8, 3), nn.Tanh(), nn.Linear(4, 4)).eval(), torch.randn(2, 3, 4, 4)
     gt.tune(gt.load_tasks(net, example_inputs=x), tmp_path / "r.h5", 2, runner="offline")

@@ -202,6 +202,7 @@ class Counting(nn.Module):
             return (1000 * y.float()) @ y.float().T, x.byte() * gain
 
 
+@pytest.mark.long
 def test_a_patched_module_keeps_state_hooks_types_and_autocast(lib):
     net, x, seen = Counting(), 100 * torch.rand(2, 8), []
     patched = lib.patch(copy.deepcopy(net), x)
@@ -262,6 +263,7 @@ def test_writes_that_pytorch_does_not_count_are_seen(lib, change):
     close(compiled(x), net(x))
 
 
+@pytest.mark.long
 def test_a_slice_of_a_patched_module_and_a_wrapped_forward_compute_their_own(lib):
     net, x = small_cnn(), torch.randn(2, 3, 4, 4)
     patched = lib.patch(net, x)

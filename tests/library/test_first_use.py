@@ -118,6 +118,7 @@ def test_a_failure_is_remembered(standin):
     assert replaced(lambda: gt.load(runner="cuda").prepare([layer])) == first and launches() == before
 
 
+@pytest.mark.long
 def test_only_a_measurement_on_this_model_spares_the_check(standin, tmp_path):
     new_model(standin)
     standin(replay_once=True)
@@ -129,6 +130,7 @@ def test_only_a_measurement_on_this_model_spares_the_check(standin, tmp_path):
     assert launches() == 1
 
 
+@pytest.mark.long
 def test_the_runner_up_comes_before_the_default(standin, tmp_path):
     gt.tune(DENSE, path := tmp_path / "r.h5", 6, runner="offline")
     [series] = all_series(read_records(path))
@@ -149,6 +151,7 @@ def test_strict_takes_no_untuned_kernel_in_a_winners_place(standin, tmp_path):
         gt.load(tmp_path / "r.h5", "cuda", strict=True).prepare([layer])
 
 
+@pytest.mark.long
 def test_nearest_and_ranged_kernels_are_checked(standin, tmp_path):
     layer = faulty(standin, "volta")
     ranged, near = gt.Dense((gt.Range(33, 64), 64), (40, 64), "float16"), gt.Dense((48, 64), (48, 64), "float16")

@@ -128,6 +128,7 @@ def test_a_bfloat16_onnx_model_matches_its_float32_twin(onnx_models, runner, tmp
             assert_close(got, wanted)
 
 
+@pytest.mark.long
 def test_an_onnx_model_has_tf32_on_request(onnx_models, tmp_path):
     net = onnx_models.Builder(x=(1, 8, 6, 6))
     # Two branches of one length, whose sum either could take in.
@@ -172,6 +173,7 @@ def test_on_a_gpu_the_reader_and_patch_agree(torch):
     assert (tasks[0].workload.precision == "tf32") == (torch.cuda.get_device_capability() >= (8, 0))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("gpu", [A100, ["Tesla V100-SXM2-32GB", 70]])
 def test_patch_has_tf32_where_pytorch_would(torch, standin_torch, gpu):
     standin_torch(gpus=[gpu])

@@ -52,7 +52,8 @@ class Block(nn.Module):
         return self.function(self, x)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 4))])
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4))
 @torch.no_grad()
 def test_every_way_gives_pytorchs_values(seed, tmp_path):
     torch.compiler.reset()

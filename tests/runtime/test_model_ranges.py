@@ -65,6 +65,7 @@ def test_a_limit_inside_a_range_is_not_missed(tmp_path):
     assert_matches(gt.load(None, "offline").model(path, {"x": (gt.Range(2, 500),)}), path, (500,), (499,), (3,))
 
 
+@pytest.mark.long
 def test_all_shapes_share_one_copy_of_the_weights(standin, tmp_path):
     net = Builder(x=["n", 64])
     rows = net.Gather(net.random(4096, 64), net.ArgMax("x", axis=1, keepdims=0))

@@ -91,6 +91,7 @@ def test_which_variants_are_as_released(op, variant):
     assert migration.spread_fingerprint(op, variant) == migration.FINGERPRINTS[op, variant]
 
 
+@pytest.mark.long
 def test_released_records_resume_where_the_kernel_is_the_same_and_else_seed_the_search(tmp_path):
     path = shutil.copy(RELEASED / "records.h5", tmp_path)
     expected = [task["config"] for task in json.loads((RELEASED / "expected.json").read_text())["tasks"][:2]]

@@ -70,15 +70,25 @@ def test_a_new_field_renames_nothing_while_it_has_its_default():
     ("file", "old", "new", "changed"),
     [
         ("cores/common.cuh", "#define UNROLL", "// a remark\n\n/* and\nanother */ #define   UNROLL", set()),
-        ("cores/hardware_mma.cuh", "ldmatrix.sync", "ldmatrix .sync", {"mma", "mma_repacked", "mma_stem"}),
+        (
+            "cores/hardware_mma.cuh",
+            "ldmatrix.sync",
+            "ldmatrix .sync",
+            {"mma", "mma_repacked", "mma_turned", "mma_stem"},
+        ),
         ("cores/float32.cuh", "float;", "float; using other_t = int;", set()),
-        ("ops/conv2d/gemm.cu", "index >= K * FILTERS", "index > K * FILTERS", {"wmma_repacked", "mma_repacked"}),
+        (
+            "ops/conv2d/gemm.cu",
+            "index >= K * FILTERS",
+            "index > K * FILTERS",
+            {"wmma_repacked", "mma_repacked", "mma_turned"},
+        ),
         ("ops/conv2d/first_layer.cu", "i += THREADS", "i += 1", {"first_layer"}),
         (
             "cores/split.cuh",
             "+= sums.get(v)",
             "-= sums.get(v)",
-            {"wmma", "mma", "wmma_repacked", "mma_repacked"},
+            {"wmma", "mma", "wmma_repacked", "mma_repacked", "mma_turned"},
         ),
     ],
 )

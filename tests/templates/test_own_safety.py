@@ -60,6 +60,7 @@ def test_configs_that_agree_on_nothing_useful_do_not_win(before, after, message,
     assert message in tuned(unreferenced(tmp_path, [32], SAXPY.replace(before, after))).dropped
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error::gputune.CheckWarning")
 def test_the_check_on_first_use_holds_no_winner_to_a_wrong_default(standin, tmp_path):
     tuned(kernel := unreferenced(tmp_path), tmp_path / "r.h5")
@@ -142,6 +143,7 @@ def test_records_follow_an_edit_to_a_config_that_never_led(tmp_path):
     assert [result.new_trials for result in results] == [2, 0, 2, 0]
 
 
+@pytest.mark.long
 def test_an_export_does_not_serve_a_template_that_was_edited_since(standin, tmp_path, monkeypatch):
     gt.tune(Scale("right"), tmp_path / "r.h5", 1, runner="cuda")
     gt.export(tmp_path / "r.h5", tmp_path / "k")

@@ -77,7 +77,7 @@ def test_a_swapped_nibble_is_caught(rows):
 
 def test_the_4_bit_gemv_reads_each_weight_once_in_16_byte_loads():
     operator = built_in(gt.Dense((1, 4096), (64, 4096), "float16", weight_bits=4))
-    config = operator.default()
+    config = {"variant": "gemv"} | operator.variants["gemv"].default()
     kernel = operator.render(config)
     [launch] = inspect_kernel(kernel, TARGETS["v100"])
     warps, features = config["threads"] // 32, config["features"]

@@ -305,6 +305,7 @@ def test_a_template_has_the_same_freedoms(runner, tmp_path):
     assert np.array_equal(16 * high + low, x) and total == 1 + 3 * x.sum()
 
 
+@pytest.mark.long
 def test_a_template_may_use_our_names_for_its_own_ends():
     class Unaware(Scale):
         include = True

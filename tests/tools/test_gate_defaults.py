@@ -110,6 +110,7 @@ def test_a_move_to_one_other_board_is_judged_for_as_long_as_it_lasts(nights):
     assert [nights.on("c", 1.3, 1) for _ in range(8)] == [["l0"]] * 8
 
 
+@pytest.mark.long
 def test_a_slower_host_is_accepted_once_and_hides_no_other(nights):
     assert [nights.on(*night, 1) for night in (("fast", 1), ("fast", 1), ("slow", 1.5))] == [[], [], ["l0"]]
     assert nights.cli("accept", nights.path, "--gpu", "slow")[0] == 0
@@ -164,6 +165,7 @@ def test_the_gate_names_what_it_could_not_judge(nights, monkeypatch):
     assert "did not time" in nights.unjudged()["fine"]
 
 
+@pytest.mark.long
 def test_the_page_names_no_host_or_folder(nights, tmp_path):
     for speed in (1, 2):
         nights.on("secret-box", speed, 2, l1=float("nan") if speed == 2 else 1)

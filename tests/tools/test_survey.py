@@ -49,6 +49,7 @@ def test_it_reaches_every_variant(planned):
     assert [s.config for s in every if s.operator.problem(s.config)] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", ["v100", "t4", "h100"])
 def test_each_variant_runs_in_each_type_with_its_ranges_forms_splits_and_pipelines(planned, target):
     groups = {}
@@ -59,15 +60,21 @@ def test_each_variant_runs_in_each_type_with_its_ranges_forms_splits_and_pipelin
         assert any(workload.ranges for workload in workloads) == variant.takes_ranges, (op, name, dtype)
         if op == "dense":
             assert any(workload.gated for workload in workloads)
-            assert {workload.weight_bits for workload in workloads} == ({None} if dtype == "tf32" else {None, 4, 8})
+            is_plain = dtype in ("tf32", "split") or (name, dtype) == ("volta", "bfloat16")
+            bits = {None} if is_plain else {4, 8} if name == "tensor_gemv" else {None, 4, 8}
+            assert {workload.weight_bits for workload in workloads} == bits
         if isinstance(variant, Gemm):
             assert {
                 (op, name, each.name) for each in variant.core.dtypes if variant.core.serves(each, variant.target)
             } <= set(groups)
-            copies = target == "h100" and (name.partition("_")[0], dtype) != ("simt", "bfloat16")
+            copies = target == "h100" and (name.partition("_")[0], dtype) not in (
+                ("simt", "bfloat16"),
+                ("mma", "split"),
+            )
             values = {knob: {(variant.usual | s.config)[knob] for s in group} for knob in variant.knobs()}
             assert values["stages"] == ({1, 2, 3, 4} if copies else {1, 2}), (op, name, dtype)
-            assert values["ahead"] == {1, 2} and values["split_k"] > {1} and values["split_warps"] == {1, 2, 4}
+            assert values["ahead"] == {1, 2} and values["split_k"] > {1} and values["split_warps"] == {1, 2, 4, 8}
+            assert op != "dense" or values["tail"] == {0, 1}, (name, dtype)
     for op in OPERATORS:
         assert {dtype for each, _, dtype in groups if each == op} >= {"float32", "float16", "bfloat16"}
 
@@ -111,6 +118,7 @@ def test_a_fault_costs_one_kernel(cli, standin, monkeypatch, planted, failure):
     assert f"FAILED {FIRST.operator.workload.describe()}, with {config_key(FIRST.config)}: {failure}" in output
 
 
+@pytest.mark.long
 def test_an_interrupted_run_prints_what_it_has(cli, standin, monkeypatch):
     def interrupted(runner, chosen):
         yield from survey.survey(runner, chosen[:1])
@@ -133,6 +141,7 @@ def test_a_failures_message_names_no_folder(cli, standin, monkeypatch, tmp_path)
     assert "compile: cannot open b.h OSError: 'x.so' 1/2\n" in cli(*POOLING)[1]
 
 
+@pytest.mark.long
 def test_it_says_when_there_is_nothing_to_run(cli, standin, monkeypatch):
     status, _, errors = cli("doctor", "--kernels", "dense", "mma")
     assert status == 2 and "no kernel for Tesla V100-SXM2-32GB matches 'dense mma'" in errors

@@ -35,6 +35,7 @@ def offline(*arguments, **keywords):
     return gt.tune(LAYER, *arguments, runner="offline", **keywords).tasks[0]
 
 
+@pytest.mark.long
 def test_measured_trials_of_other_layers_change_the_offline_winner(tmp_path):
     plain = offline(tmp_path / "mine.h5", 3)
     assert plain.config["variant"] == "gemv"

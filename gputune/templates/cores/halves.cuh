@@ -1,7 +1,5 @@
-// Float16 numbers, as elements or as what tensor cores take.
-#include "cores/hardware_half.cuh"
-
-struct f16 { unsigned short bits; };
+// Vectors of float16, as elements or as what tensor cores take.
+#include "cores/half.cuh"
 
 // Halves stay in pairs, or the compiler would give each a register of its own.
 template <int N>

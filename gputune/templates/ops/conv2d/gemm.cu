@@ -9,7 +9,7 @@ constexpr bool HWIO = CHANNELS_LAST || REPACK;
 template <int VEC_>
 struct Windows {
     static constexpr index_t ROWS = BATCH * OUT_H * OUT_W;
-    static constexpr bool K_MAJOR = NHWC_INPUT;
+    static constexpr bool K_MAJOR = CHANNELS_LAST || TURNS;
     static constexpr int VEC = VEC_;
     using Row = Window;
 

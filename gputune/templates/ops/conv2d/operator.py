@@ -122,10 +122,11 @@ class Conv2d(Windowed, Weighted):
         return self.element is FLOAT32  # as Winograd does
 
     def variants(self, target: Target) -> Sequence[Variant]:
-        gemms = [gemm(self, target, core) for gemm in (ImplicitGemm, RepackedGemm, TurnedGemm) for core in CORES]
+        gemms = [gemm(self, target, core) for gemm in (ImplicitGemm, RepackedGemm) for core in CORES]
+        turned = [TurnedGemm(self, target, core) for core in (VOLTA, MMA)]
         winograds = [kind(self, target, tile) for kind in (Winograd, FusedWinograd) for tile in (2, 4)]
         stems = [Stem(self, target, core) for core in (VOLTA, MMA)]
-        return [Depthwise(self, target), *stems, *gemms, FirstLayer(self, target), *winograds]
+        return [Depthwise(self, target), *stems, *gemms, *turned, FirstLayer(self, target), *winograds]
 
     def operate(self, x: Array, w: Array) -> Array:
         x, w = x.transpose(self.pytorch_axes("x")), w.transpose(self.pytorch_axes("w"))
@@ -234,11 +235,7 @@ class ImplicitGemm(Gemm):
         if self.repacks:
             launches.insert(0, flat_launch(f"{conv.name}_repack", math.prod(conv.weight), ("w", "packed"), once=True))
             buffers.append(Buffer("packed", conv.dtype, (conv.depth, conv.filters), "packed"))
-        switches = self.macros(loop) | {
-            "repack": self.repacks,
-            "turns": self.turns,
-            "nhwc_input": conv.channels_last or self.turns,
-        }
+        switches = self.macros(loop) | {"repack": self.repacks, "turns": self.turns}
         knobs = loop.constants() | {"turned_run": self.turned_run}
         return build_window_kernel(
             conv, "ops/conv2d/gemm.cu", launches, knobs, self.sizes(loop), switches, buffers, self.core.header
@@ -273,9 +270,6 @@ class TurnedGemm(RepackedGemm):
     @property
     def name(self) -> str:
         return f"{self.core.name}_turned"
-
-    def applies(self) -> bool:
-        return super().applies() and self.core in (VOLTA, MMA)
 
     def pruning(self) -> list[Rule]:
         plain = ImplicitGemm(self.workload, self.target, self.core).product
