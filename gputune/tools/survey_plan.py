@@ -44,7 +44,7 @@ def _layers(dtype: str, precision: str | None) -> Iterator[Workload]:
     """Sizes that fill no tile. Some are multiples of 8 all the same, for the wide accesses."""
     given: dict[str, Any] = {"dtype": dtype, "precision": precision}
     yield Dense((131, 264), (72, 264), bias=True, residual=True, activation="relu", **given)
-    yield Dense((200, 72), (200, 72), **given)  # more small tiles than SMs
+    yield Dense((520, 40), (520, 40), **given)  # more tiles than SMs
     yield Dense((Range(1, 13), 257), (67, 257), bias=True, activation="gelu", **given)
     yield Dense((3, 200), (2 * 37, 200), bias=True, activation="silu", gated=True, **given)
     yield Conv2d((3, 24, 7, 7), (40, 24, 3, 3), padding=1, bias=True, residual=True, activation="relu", **given)
