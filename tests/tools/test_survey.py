@@ -83,7 +83,7 @@ def test_each_variant_runs_in_each_type_with_its_ranges_forms_splits_and_pipelin
 def test_the_table_says_what_ran_and_nothing_private(cli, standin, tmp_path):
     status, output, _ = cli(*POOLING)
     assert status == 0 and output.endswith(f"\n{ALL} of {ALL} kernels are right.\n")
-    assert ["pool2d", "teams", f"{ALL}/{ALL}", "-", "-", "-"] in [line.split() for line in output.splitlines()]
+    assert ["pool2d", "teams", f"{ALL}/{ALL}", *"----"] in [line.split() for line in output.splitlines()]
     assert all(word in output for word in ("(sm_", "CUDA 1", "NVRTC 1", gt.__version__))
     assert not any(word in output for word in (socket.gethostname(), getpass.getuser(), "GPU-", str(tmp_path)))
 

@@ -24,6 +24,7 @@ class Core(ABC):
     block_sizes: ClassVar[tuple[int, ...]]
     warp_sizes: ClassVar[tuple[int, ...]]
     own_knobs: ClassVar[Mapping[str, tuple[int, ...]]] = {}
+    reads_ahead: ClassVar[bool] = False  # whether it can hold a step's fragments over a barrier, as `early` needs
     staging_bytes: ClassVar[int] = 0  # of shared memory that its drain takes for each warp
 
     def serves(self, dtype: DType, target: Target) -> bool:

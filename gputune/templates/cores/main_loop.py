@@ -32,7 +32,7 @@ def loop_knobs(product: Product, is_whole_layer: bool = True) -> dict[str, Seque
         "split_k": SPLITS if is_whole_layer else (1,),
         "stages": (1, 2, 3, 4),  # 2 prefetches through registers; more use cp.async
         "ahead": (1, 2),  # the tiles that wait in registers
-        "early": (0, 1) if core.on_tensor_cores else (0,),
+        "early": (0, 1) if core.reads_ahead else (0,),
         "tail": (0, 1) if is_whole_layer else (0,),
         "swizzle": (1, 8),
     }
@@ -254,7 +254,7 @@ def _pipeline_pruning(product: Product) -> list[Rule]:
 
 def _early_pays(product: Product, warp_m: int, warp_n: int, split_warps: int, block_k: int, split_k: int) -> bool:
     """It costs a step of arithmetic and a tile of loads, which only a long loop of heavy steps wins back."""
-    is_heavy = product.core.on_tensor_cores and warp_m * warp_n >= (1024 if product.is_scaled else 2048)
+    is_heavy = product.core.reads_ahead and warp_m * warp_n >= (1024 if product.is_scaled else 2048)
     return is_heavy and split_warps == 1 and product.k >= 4 * block_k * split_k
 
 

@@ -89,6 +89,8 @@ class Wmma(PaddedCore):
 
 
 class Mma(PaddedCore):
+    reads_ahead = True
+
     def row_read_bytes(self, dtype: DType, target: Target) -> int:
         return 8 * self.part_bytes(dtype)
 
@@ -112,6 +114,8 @@ class Mma(PaddedCore):
 
 
 class Volta(TensorCore):
+    reads_ahead = True
+
     def scales(self, dtype: DType) -> bool:
         return dtype.is_scalable
 

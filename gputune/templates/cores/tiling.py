@@ -181,7 +181,7 @@ class Tiling:
         if not product.core.on_tensor_cores or self.stages > 2:
             return 0
         # WMMA's large fragments are not read ahead, so each of its steps stalls.
-        rounds: float = 1 + bool(product.core.staging_bytes) * self.block_k / self.slices / 16
+        rounds: float = 1 + (not product.core.reads_ahead) * self.block_k / self.slices / 16
         if self.config["early"] or self.ahead > 1:
             return rounds * ROUND_CYCLES
         # ptxas waits for the next tile halfway through this one, and scaling it comes just before the barrier.
