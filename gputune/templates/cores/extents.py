@@ -7,6 +7,7 @@ from gputune.core.analytic import Work
 from gputune.core.kernel import Buffer, Launch
 from gputune.core.ranges import ceil_div, lowest
 from gputune.core.target import Target
+from gputune.templates.cores.product import padded
 from gputune.templates.source import FLAT_THREADS, flat_launch
 from gputune.templates.variant import widest
 
@@ -16,7 +17,7 @@ IN_FLIGHT = 8  # a thread's loads
 def chunks(threads: int, pieces: int, most: int, target: Target) -> int:
     """The parts into which lines are cut to fill the GPU, where whole ones take so many threads of so many loads."""
     wanted = min(most, ceil_div(512 * target.sms, threads), ceil_div(pieces, IN_FLIGHT))
-    return 1 << (int(wanted) - 1).bit_length()
+    return padded(int(wanted))
 
 
 def scan_work(threads: int, pieces: int, vec: int, itemsize: int, memory_bytes: float) -> Work:

@@ -41,6 +41,7 @@ class Tiling:
         self.sums: int = config["warp_m"] * config["warp_n"] // 32
         self.blocks = product.blocks(self.block_m, product.step_n(self.block_n, config["write"]))
         self.whole_tiles = self.blocks // product.target.sms * product.target.sms if config["tail"] else 0
+        # A difference would lose the formula of a count that depends on a range.
         self.split_tiles = self.blocks - self.whole_tiles if self.whole_tiles else self.blocks
         self.launched = self.whole_tiles + self.split_tiles * self.split_k
         self.vectors = product.vectors(config["vector"], self.stages)
