@@ -141,7 +141,7 @@ class Scope:
         self.hint = dict(zip(names, (high for _, high in bounds) if hint is None else hint, strict=True))
         self.guards: dict[Formula, None] = {}  # each is at least zero
         self.place = ""  # for messages: what is being worked on
-        self._keeps_guards, self._is_proving = hint is not None, False
+        self.keeps_guards, self._is_proving = hint is not None, False
         self.sizes = [self._symbol(name) for name in names]
 
     def holds(self, sizes: Sequence[int]) -> bool:
@@ -157,7 +157,7 @@ class Scope:
             raise Undecided
         answer = hinted(size) >= 0
         guard = size if answer else -1 - size
-        if not self._keeps_guards:
+        if not self.keeps_guards:
             raise Split(*self._edge(guard), f"{self.place}it depends on whether {guard!r} >= 0")
         self.guards[formula(guard)] = None
         return answer

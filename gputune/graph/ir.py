@@ -61,7 +61,8 @@ class Node:
     Conv2d (x, OIHW weight, bias), with the keywords of the workload as attributes; Dense (x, [N, K] weight, bias);
     Add and Mul with two inputs and NumPy's broadcasting; Activation, with the attribute `function`;
     Attention (q, k, v, mask), on 4 axes, with `causal` and `scale`; Rsqrt; Sizes, whose `sizes` are its
-    numbers. Settings, such as a Slice's starts, are attributes and never inputs.
+    numbers; TensorScatter (cache, rows, start), which writes the rows into the cache, an input that nothing else reads,
+    from `start` on along `axis`. Settings, such as a Slice's starts, are attributes and never inputs.
     An Add's `host` is an input that must not be rounded first: the layer that gives it takes the other as its residual.
     """
 
@@ -109,6 +110,10 @@ class Graph:
     @cached_property
     def _outputs(self) -> set[str]:
         return set(self.outputs)
+
+    @cached_property
+    def cache_writes(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "TensorScatter"]
 
     def is_weight(self, value: str) -> bool:
         """Whether it depends on no input."""

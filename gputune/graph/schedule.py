@@ -34,7 +34,7 @@ def schedule(graph: Graph, layers: Sequence[Layer], given: Collection[str] = ())
     covered = {node for layer in layers for node in layer.covered}
     made = {layer.made for layer in layers}
     waiting: list[Step] = [places.get(node, node) for node in graph.nodes if node in places or node not in covered]
-    steps, needed = [], set(graph.outputs)
+    steps, needed = [], {*graph.outputs, *(node.outputs[0] for node in graph.cache_writes if not given)}
     while waiting:
         step = waiting.pop()
         wanted = [name for name in writes(step) if name in needed and name not in given and not graph.is_constant(name)]

@@ -70,6 +70,7 @@ class Signature(NamedTuple):
     results: int
     per_block: int
     epsilon: float  # of the narrowest float that it rounds to
+    scatters: bool = False  # its results go to places that it computes
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from gputune.graph.layer import Layer
 from gputune.graph.operand import Change, Operand
 from gputune.graph.schedule import Step, reads, writes
 from gputune.plan.generated import OPERATORS
+from gputune.plan.generated.caches import cache_write
 from gputune.plan.generated.code import Storage, Tensor, stored
 from gputune.plan.generated.kernel import Generator, is_long, work_in
 from gputune.plan.generated.moves import sliced
@@ -131,6 +132,12 @@ class Router:
         return self._tensors[name]
 
     def _add_node(self, node: Node) -> None:
+        if node.op == "TensorScatter":
+            cache, rows, start = map(self._tensor, node.inputs)
+            written = cache_write(cache, rows, start, node.attributes["axis"], node.attributes.get("wraps", False))
+            self._generator.copy(written, cache.storage)
+            self._tensors[node.outputs[0]] = cache
+            return
         for name, tensor in generated(self._graph, node, self._tensor).items():
             if is_long(tensor) or (name in self._shared and work_in(tensor)):
                 order = self._orders.get(name) or range(len(tensor.shape))

@@ -38,14 +38,14 @@ def generated_probes(kernel: Kernel, signature: Signature) -> list[Probe]:
     found = []
     for floats in (None, *OTHER_FLOATS):
         inputs = seeded({name: _values(rng, signature, name, floats) for name in signature.dtypes if name != OUTPUT})
-        results = twin.results(inputs)
+        places, results = twin.results(inputs)
         if element_of(dtype).kind == "float":
-            sample = _float_bounds(twin.places, results.view(dtype).astype(np.float64), signature)
+            sample = _float_bounds(places, results.view(dtype).astype(np.float64), signature)
         else:
             steady = (results == results[0]).all(0)
-            sample = twin.places[steady], results[0, steady], results[0, steady]
+            sample = places[steady], results[0, steady], results[0, steady]
         found.append(Probe(signature.sizes, inputs, {}, *sample))
-        if 2 * len(found[-1].places) > len(twin.places):
+        if 2 * len(found[-1].places) > len(places):
             break
     best = max(found, key=lambda probe: len(probe.places))
     return [best] if len(best.places) else []
@@ -65,7 +65,9 @@ def _values(rng: np.random.Generator, signature: Signature, name: str, floats: t
     if name in signature.tables:
         return np.asarray(rng.choice(signature.tables[name].reshape(-1), VALUES))
     if "float" not in dtype:
-        return rng.integers(2 if dtype == "bool" else 16, size=VALUES).astype(dtype)
+        return rng.integers(1 if floats and signature.scatters else 2 if dtype == "bool" else 16, size=VALUES).astype(
+            dtype
+        )
     return np.asarray(rng.uniform(*floats, VALUES) if floats else normal_values(rng)).astype(dtype)
 
 
@@ -77,7 +79,7 @@ class _Twin:
         self._bits = f"uint{8 * np.dtype(signature.dtypes[OUTPUT]).itemsize}"
         self._blocks = Sampler({}, np.random.default_rng(0)).choose(self._launch.grid[0], most=BLOCKS)
         places = (self._blocks[:, None] * signature.per_block + np.arange(signature.per_block)).reshape(-1)
-        self.places = places[places < signature.results]
+        self._places = None if signature.scatters else places[places < signature.results]
         source, calls = INEXACT.subn(r"nudged([](auto... given) { return \1(given...); }, ", kernel.source)
         self._rounds = ROUNDS if calls else 1
         try:
@@ -85,17 +87,21 @@ class _Twin:
         except (Error, TrialError) as error:
             raise Error(f"a model's generated kernels are checked against the CPU, but {error}") from error
 
-    def results(self, inputs: Mapping[str, Seeded]) -> Array:
-        """The bits at its places, in a row for each round."""
+    def results(self, inputs: Mapping[str, Seeded]) -> tuple[Array, Array]:
+        """The places that it writes, and the bits there, in a row for each round."""
         arrays = {buffer.name: HostDevice().empty(buffer.shape, "uint8") for buffer in self._kernel.buffers}
         for name, each in inputs.items():
             block, array = each.block.view("uint8"), arrays[name]
             for start in range(0, array.size, block.size):
                 array[start : start + block.size] = block[: array.size - start]
         rows, given = [], [arrays[name] for name in self._launch.args]
+        output, places = arrays[OUTPUT].view(self._bits), self._places
+        if places is None:
+            output[:] = unwritten = np.iinfo(self._bits).max
         for number in range(self._rounds):
             ctypes.c_int.from_address(self._module.address_of("nudging_round")).value = number
             for at in self._blocks:
                 self._module.launch(self._launch, given, blocks=range(at, at + 1))
-            rows.append(arrays[OUTPUT].view(self._bits)[self.places])
-        return np.stack(rows)
+            places = np.flatnonzero(output != unwritten) if places is None else places
+            rows.append(output[places])
+        return np.asarray(places), np.stack(rows)

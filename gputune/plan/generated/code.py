@@ -44,6 +44,8 @@ class Tensor:
     # Where it only shows stored elements. Its axes are those of the storage, in this order.
     storage: Storage | None = None
     order: tuple[int, ...] | None = None
+    # Where its elements go into a larger tensor: each one's number there, or -1 for nowhere.
+    place: Callable[["Code", Position], str] | None = None
 
     def __post_init__(self) -> None:
         element_of(self.dtype)

@@ -11,7 +11,7 @@ from gputune.core.dtype import DTYPES, FLOAT32
 from gputune.core.kernel import FLAGS as USUAL_FLAGS
 from gputune.core.kernel import Buffer, Kernel, Launch
 from gputune.core.ranges import Range, ceil_div
-from gputune.core.symbols import Dim, Scope, hinted, most_elements, varies
+from gputune.core.symbols import Dim, Scope, ends, hinted, most_elements, varies
 from gputune.core.workload import MAX_ELEMENTS
 from gputune.plan.generated.code import Code, Position, Storage, Tensor, stored
 from gputune.plan.generated.types import element_of
@@ -63,11 +63,11 @@ class Generator:
         assert tensor.storage
         return tensor.storage
 
-    def copy(self, tensor: Tensor) -> Storage:
-        """In new memory."""
+    def copy(self, tensor: Tensor, into: Storage | None = None) -> Storage:
+        """In new memory, unless its elements have places."""
         if most_elements(tensor.shape) > MAX_ELEMENTS:
             raise ValueError(f"a value of shape {list(tensor.shape)} is past the limit of 2^40 elements")
-        storage = Storage("arena", tensor.nbytes)
+        storage = into or Storage("arena", tensor.nbytes)
         if all(size > 0 for size in tensor.shape):
             self._cut(tensor)
             while _buffer_count(tensor) > MOST_BUFFERS:
@@ -89,6 +89,8 @@ class Generator:
     def _write(self, tensor: Tensor, storage: Storage) -> None:
         code, element, most = Code(), element_of(tensor.dtype), most_elements(tensor.shape)
         value = code.value(tensor, Position(tensor.shape, "own"))
+        place = tensor.place and code.index(tensor.place(code, Position(tensor.shape, "own")))
+        code.reach = max(code.reach, storage.nbytes // np.dtype(tensor.dtype).itemsize)
         team = max(1, *(part.team for part in parts(tensor)))
         items = ITEMS if team == 1 and most >= LARGE else 1
         is_sized = varies(tensor.count)
@@ -112,6 +114,8 @@ class Generator:
             ),
             stored=element.stored,
             body="\n        ".join(body),
+            place=place or f"first + item * {THREADS // team}",
+            is_placed=" && places[item] >= 0" * bool(place),
             result=f"{element.codec}::bits({value})" if element.codec else value,
         )
         buffers = [
@@ -138,15 +142,18 @@ class Generator:
     def _signature(self, tensor: Tensor, code: Code, sizes: Mapping[str, Dim], per_block: int) -> Signature:
         dtypes = {part.storage: part.dtype for part in parts(tensor)}
         inputs = {name: storage for storage, (name, _) in code.parameters.items() if storage.pool != "zeroed"}
+        # Within a range of sizes, the highest may together overflow a cache.
+        at = (lambda size: ends(size)[0]) if tensor.place and not self._scope.keeps_guards else hinted
         return Signature(
             dtypes={name: dtypes[storage] for name, storage in inputs.items()} | {"y": tensor.dtype},
             tables={
                 n: s.content for n, s in inputs.items() if isinstance(s.content, np.ndarray) and dtypes[s][:3] == "int"
             },
-            sizes={name: hinted(size) for name, size in sizes.items()},
-            results=hinted(tensor.count),
+            sizes={name: at(size) for name, size in sizes.items()},
+            results=at(tensor.count),
             per_block=per_block,
             epsilon=max(DTYPES.get(part.dtype, FLOAT32).epsilon for part in parts(tensor)),
+            scatters=bool(tensor.place),
         )
 
 
@@ -161,11 +168,12 @@ ENTRY({parameters}) {{
     const index_t {sizes};
     const index_t member = threadIdx.x % TEAM, first = index_t(blockIdx.x) * ({teams} * {items}) + threadIdx.x / TEAM;
     {stored} results[{items}];
+    index_t places[{items}];
     _Pragma("unroll") for (int item = 0; item < {items}; ++item) {{
         {body}
-        results[item] = {result};
+        results[item] = {result}, places[item] = {place};
     }}
     _Pragma("unroll") for (int item = 0; item < {items}; ++item)
-        store(y + first + item * {teams}, results[item], member == 0 && first + item * {teams} < count);
+        store(y + places[item], results[item], member == 0 && first + item * {teams} < count{is_placed});
 }}
 """
