@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from gputune.templates.ops.broadcast_add import BroadcastAdd as BroadcastAdd
     from gputune.templates.ops.conv2d import Conv2d as Conv2d
     from gputune.templates.ops.dense import Dense as Dense
+    from gputune.templates.ops.dense import Projection as Projection
     from gputune.templates.ops.matmul import Matmul as Matmul
     from gputune.templates.ops.norm import Norm as Norm
     from gputune.templates.ops.pool2d import Pool2d as Pool2d
@@ -68,7 +69,7 @@ _EXPORTS = {
     "tuner.tune": ("tune",),
     "templates.ops.broadcast_add": ("BroadcastAdd",),
     "templates.ops.conv2d": ("Conv2d",),
-    "templates.ops.dense": ("Dense",),
+    "templates.ops.dense": ("Dense", "Projection"),
     "templates.ops.matmul": ("Matmul",),
     "templates.ops.attention": ("Attention",),
     "templates.ops.norm": ("Norm",),

@@ -124,6 +124,23 @@ class Workload(ABC):
         inputs = {name: sampler.whole(name, shape) for name, shape in self.input_shapes.items()}
         return np.arange(math.prod(self.output)), self.reference(inputs)
 
+    @property
+    def in_place(self) -> tuple[str, ...]:
+        """The inputs that it writes to. Doing so again changes nothing more."""
+        return ()
+
+    def changes(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """As `reference`, for those."""
+        return {}
+
+    def samples(self, sampler: Sampler) -> dict[str, tuple[Array, Array]]:
+        """As `sample`, for all that it writes."""
+        return {OUTPUT: self.sample(sampler)}
+
+    def size_limits(self) -> dict[str, int]:
+        """The highest values of those free sizes that have one."""
+        return {}
+
     def free_sizes(self) -> dict[str, int]:
         """The sizes that may be ranges, by name. The one that matters most to speed comes first."""
         return {}
@@ -198,8 +215,10 @@ class Workload(ABC):
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        """All the tensors, by buffer name."""
-        return self.input_shapes | {OUTPUT: self.output}
+        """All the tensors, by buffer name. Those that it writes come last, starting with the output."""
+        shapes = self.input_shapes
+        written = {name: shapes[name] for name in self.in_place}
+        return {name: shape for name, shape in shapes.items() if name not in written} | {OUTPUT: self.output} | written
 
     @cached_property
     def name(self) -> str:

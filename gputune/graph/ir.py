@@ -58,7 +58,8 @@ class WeightFormat(NamedTuple):
 class Node:
     """Operators have their ONNX names, with these additions and changes:
 
-    Conv2d (x, OIHW weight, bias), with the keywords of the workload as attributes; Dense (x, [N, K] weight, bias);
+    Conv2d (x, OIHW weight, bias), with the keywords of the workload as attributes; Dense (x, [N, K] weight, bias), or
+    with a WeightFormat as its `format`, (x, codes, bias, scales);
     Add and Mul with two inputs and NumPy's broadcasting; Activation, with the attribute `function`;
     Attention (q, k, v, mask), on 4 axes, with `causal` and `scale`; Rsqrt; Sizes, whose `sizes` are its
     numbers; TensorScatter (cache, rows, start), which writes the rows into the cache, an input that nothing else reads,
@@ -162,6 +163,9 @@ class Graph:
     def is_closed(self, nodes: Sequence[Node]) -> bool:
         """Whether nothing else needs what they compute, except for the last one's result."""
         return all(self.only_read_by(name, nodes) for node in nodes[:-1] for name in node.outputs if name)
+
+    def all_readers(self, value: str) -> list[Node]:
+        return self._readers[value]
 
     def readers(self, value: str) -> list[Node]:
         """Nothing for an output of the network, which cannot be fused away."""

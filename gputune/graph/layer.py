@@ -12,7 +12,7 @@ from gputune.core.errors import InputError
 from gputune.core.shapes import filter_shape, image_shape
 from gputune.core.workload import Array, Workload
 from gputune.graph.convolutions import Spread, in_2d
-from gputune.graph.ir import Graph, Node
+from gputune.graph.ir import Graph, Node, WeightFormat
 from gputune.graph.operand import Operand
 from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.conv2d import Conv2d
@@ -68,6 +68,16 @@ class Layer:
         """Of a transposed convolution."""
         return self.head.attributes.get("spread")
 
+    @property
+    def format(self) -> WeightFormat | None:
+        """Of a dense layer whose weight comes quantized."""
+        return self.head.attributes.get("format")
+
+    @property
+    def updates(self) -> dict[str, str]:
+        """The values that it gives by writing into a buffer, with that buffer."""
+        return {}
+
     def is_dense_on_weights(self, graph: Graph) -> bool:
         return self.head.op == "Dense" and all(map(graph.is_weight, filter(None, self.head.inputs[1:])))
 
@@ -85,7 +95,8 @@ class Layer:
         (x, dtype), (w, _) = (graph.values[name] for name in self.head.inputs[:2])
         if x is None or w is None or dtype is None:
             raise InputError("its shapes are unknown")
-        if any(graph.values[name].dtype != dtype for name in (*self.head.inputs, self.output) if name):
+        floats = [self.head.inputs[0], *self.head.inputs[1 + bool(self.format) :], self.output]
+        if any(graph.values[name].dtype != dtype for name in floats if name):
             raise InputError("its operands differ in dtype")
         if self.head.op == "Conv2d":
             x, w = in_2d(x), in_2d(w) if len(x) == 3 else w
@@ -104,9 +115,11 @@ class Layer:
             "activation": self.activation,
         }
         if self.head.op == "Dense":
-            dense = Dense(self.sources["x"].shape if self.sources else x, w, **epilogue)
-            is_quantized = graph.quantization and graph.is_weight(self.head.inputs[1])
-            return graph.quantization.applied(dense) if graph.quantization and is_quantized else dense
+            dense = Dense(
+                self.sources["x"].shape if self.sources else x, (w[0], x[-1]) if self.format else w, **epilogue
+            )
+            quantized = self.format or (graph.quantization if graph.is_weight(self.head.inputs[1]) else None)
+            return quantized.applied(dense) if quantized else dense
         layout = self.head.attributes["layout"]
         x, w = image_shape(layout, x[0], x[1], x[2:]), filter_shape(layout, w[0], w[1], w[2:])
         settings = {key: value for key, value in self.head.attributes.items() if key != "spread"}
@@ -114,7 +127,8 @@ class Layer:
 
     def needs_copies(self, graph: Graph) -> bool:
         """Whether its kernel takes weights that are folded, stacked or quantized."""
-        return bool(self.folded or self.parts or getattr(self.workload(graph), "weight_bits", None))
+        is_quantized = getattr(self.workload(graph), "weight_bits", None)
+        return bool(self.folded or self.parts or (is_quantized and not self.format))
 
     def weight_names(self, graph: Graph) -> list[str]:
         if self.parts:
@@ -143,6 +157,7 @@ class Layer:
             names = dict(zip(self.head.workload.input_shapes, self.head.inputs, strict=False))
         elif not self.parts:
             names |= {"w": self.head.inputs[1], "bias": self.bias or "", "residual": self.residual or ""}
+            names |= {"scales": self.head.inputs[3]} if self.format else {}
         found = {key: Operand.of(graph, name) for key, name in names.items() if name}
         if self.head.op == "Conv2d":
             return {key: operand.reshaped(in_2d(operand.shape)) for key, operand in found.items()}
@@ -161,6 +176,10 @@ class Layer:
         if not self.channels_last or buffer == "bias":
             return None
         return (2, 3, 1, 0) if buffer == "w" and self.head.op == "Conv2d" else TO_NHWC
+
+    def owner_of(self, buffer: str) -> tuple["Layer", str]:
+        """The layer among whose `parameters` it is, and its name there."""
+        return self, buffer
 
     def parameters(self, graph: Graph) -> dict[str, Array]:
         """The buffers that are no operands: folded, stacked, quantized, and laid out for the kernel."""

@@ -7,7 +7,10 @@ from gputune.graph.ir import Graph, Value
 
 
 class Change(NamedTuple):
-    """Reshape, Not, Transpose (by an order), Slice (from a start on the last axis) or Fill (a number where true)."""
+    """Reshape, Expand, Not, Transpose (by an order), Slice (from a start on the last axis), Fill (a number where true).
+
+    For a cache: Hide (a mask's further keys), Length (what a mask sees), Position (within a length, if it may wrap).
+    """
 
     op: str
     result: Value

@@ -11,6 +11,7 @@ from gputune.core.workload import Array
 from gputune.graph.ir import Graph, Node
 from gputune.graph.layer import Layer
 from gputune.graph.operand import Operand
+from gputune.graph.projection_layer import ProjectionLayer
 from gputune.templates.ops.dense import Dense
 from gputune.templates.ops.matmul import Matmul
 
@@ -25,7 +26,7 @@ def reads(graph: Graph, step: Step) -> list[str]:
 
 
 def writes(step: Step) -> list[str]:
-    return list(filter(None, step.outputs)) if isinstance(step, Node) else [step.output, *step.derived]
+    return list(filter(None, step.outputs)) if isinstance(step, Node) else [step.output, *step.derived, *step.updates]
 
 
 def schedule(graph: Graph, layers: Sequence[Layer], given: Collection[str] = ()) -> list[Step]:
@@ -49,10 +50,17 @@ def schedule(graph: Graph, layers: Sequence[Layer], given: Collection[str] = ())
 def runnable(graph: Graph, layer: Layer) -> list[Layer]:
     """The layer itself, or else its bare products, which read their weights where those lie.
 
-    That is where it would need a copy of weights that may change, or one that their dtype cannot hold.
+    That is where it would need a copy of weights that may change, or one that their dtype cannot hold. Weights that
+    come quantized are not copied, nor those that a decoder's other steps read one by one.
     """
     is_constant = all(map(graph.is_constant, layer.weight_names(graph)))
-    if _fits(graph, layer) if is_constant else not layer.needs_copies(graph) and not _as_matmul(graph, layer):
+    if isinstance(layer, ProjectionLayer):
+        runs = all(runnable(graph, part) == [part] for part in layer.parts)
+    elif layer.parts and (layer.format or graph.cache_writes):
+        runs = False
+    else:
+        runs = _fits(graph, layer) if is_constant else not layer.needs_copies(graph) and not _as_matmul(graph, layer)
+    if runs:
         return [layer]
     if layer.parts:
         parts = [each for part in layer.parts for each in runnable(graph, part)]
@@ -65,7 +73,7 @@ def runnable(graph: Graph, layer: Layer) -> list[Layer]:
 def _as_matmul(graph: Graph, layer: Layer) -> Layer | None:
     """For a dense layer whose weight lies as depth × features, as GPT-2's do."""
     turning = graph.producer(layer.head.inputs[1], "Transpose") if layer.head.op == "Dense" else None
-    if turning is None or layer.bias or graph.producer(turning.inputs[0], "Transpose"):
+    if turning is None or layer.bias or layer.format or graph.producer(turning.inputs[0], "Transpose"):
         return None
     dense = Layer([layer.head]).workload(graph)
     assert isinstance(dense, Dense)

@@ -99,6 +99,13 @@ def origins(graph: Graph, value: str, barred: Collection[Node], scales: bool = F
     return found
 
 
+def whole_origins(graph: Graph, value: str) -> list[str]:
+    """It and the values before it that have the same elements in the same order."""
+    whole, count = View.whole(graph.shape(value)), math.prod(graph.shape(value))
+    found = origins(graph, value, ())
+    return [root for root, view, _ in found if view == whole and math.prod(graph.shape(root)) == count]
+
+
 def destinations(graph: Graph, value: str, view: View) -> Iterator[tuple[list[Node], View]]:
     """Ever longer chains of nodes that alone read the value and only reorder it, with what each makes of the view."""
     nodes: list[Node] = []

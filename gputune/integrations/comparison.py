@@ -15,6 +15,7 @@ from gputune.core.workload import Workload
 from gputune.frontend.torch.lowering import Traced
 from gputune.frontend.torch.sizes import Sizes
 from gputune.graph.layer import Layer
+from gputune.graph.passes.decoding import is_step
 from gputune.graph.schedule import reads, runnable, schedule
 from gputune.integrations.region import Region
 from gputune.library.choice import GuardedChooser
@@ -43,6 +44,7 @@ class Comparison:
         self._timings = timings
         self._sizes = sizes
         self._arguments = arguments
+        self._is_step = is_step(traced.graph)
         self._looked_up = functools.cache(self._look_up)
 
     def objections(self, layers: Sequence[Layer]) -> dict[Layer, str | None]:
@@ -68,6 +70,8 @@ class Comparison:
             return "it needs a kernel that compile=False rules out" + "; pass freeze=True" * (not graph.is_frozen)
         if getattr(workload, "weight_bits", None):
             return None  # it was asked for, and PyTorch's call would give other numbers
+        if self._is_step or getattr(workload, "reads_length", False):
+            return None  # PyTorch's call would cut a token's one launch in two, or read all of the cache
         target = loader.catalog.target
         equal = Precision.equal_to(workload, target)
         precision = Precision.current(torch).bearing_on(workload, target) if loader.gpu else equal

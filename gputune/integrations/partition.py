@@ -27,6 +27,8 @@ def refusal(graph: Graph, node: Node) -> str:
     """Why PyTorch should run a node that is in no layer, or nothing."""
     if node.op in ("MatMul", "Attention") and not node.note:
         return "no kernel has its form, or takes the sizes that vary in it"
+    if node.op == "TensorScatter":
+        return ""
     try:
         generated(graph, node)
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
@@ -133,12 +135,13 @@ class Joined:
             calls[part] = graph.call_function(part, (self._sizes, *map(self._value, part.inputs)))
             own = (name for step in part.steps if step not in traced.views for name in writes(step))
             self._makers |= dict.fromkeys(own, (part, calls[part]))
+            self._results |= {name: self._value(cache) for name, cache in part.caches.items()}
         graph.node_copy(traced.module.graph.output_node(), self._copy)
         for region, call in reversed(calls.items()):
-            if not region.outputs:
+            if not region.outputs and not region.caches:
                 graph.erase_node(call)
         _restore_batch_norms(graph)
-        self.regions = [region for region in calls if region.outputs]
+        self.regions = [region for region in calls if region.outputs or region.caches]
         self.module = torch.fx.GraphModule(traced.module, graph)
 
     def _value(self, name: str) -> Any:

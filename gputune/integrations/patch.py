@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 import types
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch.nn.modules import module as modules
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gputune.core.errors import Error
-from gputune.frontend.torch.calls import Caller, Visit, plain_module, rehearsal
+from gputune.frontend.torch.calls import Caller, NotOneGraph, Visit, plain_module, rehearsal
 from gputune.graph.tasks import at_sizes
 from gputune.integrations.backend import Options, PatchedLayer, Store
 
@@ -37,6 +38,7 @@ class _Patch:
         self.store = Store()
         self.latest: list[Any] | None = None  # the layers and sizes of the last call's graphs
         self._backend = library.backend.with_options(Options.checked(**options))
+        self._has_steps = True  # unless the model cannot be traced whole with a cache that grows in place
         self._callers: Any = WeakIdKeyDictionary()
         self._views: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -55,7 +57,15 @@ class _Patch:
         hooks = (*modules._global_forward_pre_hooks, *modules._global_forward_hooks)
         if hooks not in (callers := self._callers.setdefault(current.owner, {})):
             callers[hooks] = Caller(self._backend)
-        result = callers[hooks](current, module, function, args, kwargs)
+        call, result = functools.partial(callers[hooks], current, module, function, args), None
+        if self._has_steps and hasattr(sys.modules.get("transformers.cache_utils"), "DynamicSlidingWindowLayer"):
+            from gputune.integrations.kv_cache import step
+
+            try:
+                result = step(module, functools.partial(call, may_break=False), args, kwargs)
+            except NotOneGraph:
+                self._has_steps = False
+        result = call(kwargs) if result is None else result
         self.latest = current.graphs
         if not current.graphs and next(module.parameters(), None) is not None:
             self.library.backend.warn(

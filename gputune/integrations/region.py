@@ -30,6 +30,8 @@ class Region:
         names = dict.fromkeys(name for step in steps for name in reads(graph, step) if name not in made)
         self.inputs = [name for name in names if name in graph.inputs or not graph.is_constant(name)]
         self.outputs: list[str] = []
+        self.caches = {node.outputs[0]: node.inputs[0] for node in graph.cache_writes if node.outputs[0] in made}
+        self._written = set(map(self.inputs.index, self.caches.values()))
         self.steps = steps
 
     def route(self, traced: Traced, chooser: GuardedChooser, copies: Weights) -> Router:
@@ -43,7 +45,7 @@ class Region:
         tensors = {
             name: traced.owners[name].meta["val"] for name in self.inputs + self.outputs if name in traced.owners
         }
-        orders = {name: traced.order(tensor) for name, tensor in tensors.items()}
+        orders = {name: traced.order(tensor) for name, tensor in tensors.items() if name not in self.caches.values()}
         inputs, outputs = ([(name, orders.get(name)) for name in names] for names in (self.inputs, self.outputs))
         self._orders = [(at, order) for at, (_, order) in enumerate(inputs) if order]
         self._layouts = []
@@ -70,13 +72,16 @@ class Region:
         for at, order in self._orders:
             inputs[at] = inputs[at].permute(order)
         addresses = [x.data_ptr() if x.is_contiguous() else 1 for x in inputs]
-        for at in [at for at, address in enumerate(addresses) if address % ALIGNED_BYTES]:
+        for at in (copied := [at for at, address in enumerate(addresses) if address % ALIGNED_BYTES]):
             inputs[at] = inputs[at].clone(memory_format=torch.contiguous_format)
             addresses[at] = inputs[at].data_ptr()
         outputs = [
             torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in self._at(sizes)
         ]
-        if (words := self.execution.run(sizes, addresses + [y.data_ptr() for y in outputs])) is not None:
+        words = self.execution.run(sizes, addresses + [y.data_ptr() for y in outputs])
+        for at in self._written.intersection(copied):
+            tensors[at].copy_(inputs[at])
+        if words is not None:
             self._check(words)
         return outputs
 

@@ -24,13 +24,13 @@ def widest_range(sample: Workload, names: frozenset[str], target: Target) -> Wor
 
 @functools.lru_cache(256)
 def _widest_range(sample: Workload, names: frozenset[str], target: Target) -> Workload | None:
-    widest = None
+    widest, limits = None, sample.size_limits()
     for highest in (HIGHEST >> shift for shift in range(HIGHEST.bit_length() - 8)):
         if widest and highest < ENOUGH:
             break
         shares = {name: BATCH_SHARE if name == "batch" and len(names) > 1 else 1 for name in names}
         try:
-            ranged = sample.within({name: Range(1, highest // share) for name, share in shares.items()})
+            ranged = sample.within({name: Range(1, limits.get(name, highest // n)) for name, n in shares.items()})
         except InputError:
             continue
         operator = BuiltInKernel(ranged, target)

@@ -17,11 +17,11 @@ from gputune.graph.layer import Layer
 from gputune.graph.operand import Change, Operand
 from gputune.graph.schedule import Step, reads, writes
 from gputune.plan.generated import OPERATORS
-from gputune.plan.generated.caches import cache_write
+from gputune.plan.generated.caches import cache_write, checked_start, hiding_the_rest, seen_length
 from gputune.plan.generated.code import Storage, Tensor, stored
 from gputune.plan.generated.kernel import Generator, is_long, work_in
 from gputune.plan.generated.moves import sliced
-from gputune.plan.generated.operator import Call, cast, constant, mapped, reshaped, scalar, transposed
+from gputune.plan.generated.operator import Call, cast, constant, expanded, mapped, reshaped, scalar, transposed
 from gputune.plan.plan import Signature
 
 # A value that enters or leaves a plan; and the order of its axes in memory, unless that is the usual one.
@@ -149,10 +149,11 @@ class Router:
         graph, workload, results = self._graph, layer.workload(self._graph), layer.results(self._graph)
         repacked = {arg for kernel in kernels.values() for launch in kernel.repacking for arg in launch.args}
         storages = {key: self._operand(each, key in repacked) for key, each in layer.operands(graph).items()}
-        parameters = functools.cache(lambda: layer.parameters(graph))
-        for key in workload.input_shapes.keys() - storages.keys():
-            kept = self._keep(lambda: (key, layer.parameters_key(graph)), lambda: parameters()[key])  # noqa: B023 (called at once)
-            storages[key] = Storage("weight", kept.nbytes, kept)
+        parameters = functools.cache(lambda owner: owner.parameters(graph))
+        for name in [name for name in workload.input_shapes if name not in storages]:
+            owner, key = layer.owner_of(name)
+            kept = self._keep(lambda: (key, owner.parameters_key(graph)), lambda: parameters(owner)[key])  # noqa: B023 (called at once)
+            storages[name] = Storage("weight", kept.nbytes, kept)
         result = stored(storage := Storage("arena", 0), *_known(results[layer.output].start))
         storages[OUTPUT], storage.nbytes = storage, result.nbytes
         scratch: dict[str, Storage] = {}  # only one of the kernels runs, so they share it
@@ -171,6 +172,7 @@ class Router:
             uses.append(Use(name, kernel, own, [workload.free_sizes()[size] for size, _, _ in kernel.ranges]))
         self.steps.append(uses)
         self._tensors |= {name: _changed(result, operand.changes) for name, operand in results.items()}
+        self._tensors |= {name: self._tensor(layer.sources[key].name) for name, key in layer.updates.items()}
 
     def _operand(self, operand: Operand, is_repacked: bool) -> Storage:
         """A constant is laid out ahead, unless it is an input that already lies as the kernel reads it."""
@@ -178,6 +180,8 @@ class Router:
             given = self._tensors.get(operand.name) if operand.name in self._graph.weights else None
             if is_repacked or not (given and _changed(given, operand.changes).is_stored):
                 return self._copy(operand)
+        if all(change.op == "Reshape" for change in operand.changes):
+            return self._generator.store(self._tensor(operand.name))
         if operand not in self._operands:
             self._operands[operand] = self._generator.store(_changed(self._tensor(operand.name), operand.changes))
         return self._operands[operand]
@@ -215,6 +219,14 @@ def _changed(x: Tensor, changes: Sequence[Change]) -> Tensor:
             x = transposed(x, setting)
         elif op == "Slice":
             x = sliced(x, shape, {len(shape) - 1: (setting, 1)})
+        elif op == "Expand":
+            x = expanded(x, shape)
+        elif op == "Hide":
+            x = hiding_the_rest(x, shape)
+        elif op == "Length":
+            x = seen_length(x)
+        elif op == "Position":
+            x = reshaped(cast(checked_start(x, 1, *setting), dtype), shape)
         elif op == "Not":
             x = mapped("!{0}", x)
         else:

@@ -94,6 +94,8 @@ class GuardedBuffers:
 
     def compare(self, arrays: Mapping[str, DeviceArray], tolerance: Tolerance) -> None:
         """The outputs among these arrays, which may be copies of its own."""
+        for name, values in self.case.changed.items():
+            _compare(self.device, arrays[name], Expected(values, tolerance), name)
         if not isinstance(self.case.expected, Mapping):
             return compare(self.device, arrays[self.kernel.output.name], self.case, tolerance)
         for name, expected in self.case.expected.items():

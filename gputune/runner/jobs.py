@@ -163,7 +163,8 @@ class Contender:
             return functools.partial(run_launches, kernel.computing, launcher, arrays | dict(copies))
 
         # What is changed in place would drift, so each call of a replay has its own copy, which is put back in between.
-        given = {b.name: self.buffers.case.inputs[b.name] for b in kernel.with_role(INOUT)}
+        used -= case.changed.keys()  # a cache does not, and is hardly touched
+        given = {b.name: case.inputs[b.name] for b in kernel.with_role(INOUT) if b.name not in case.changed}
         originals = {name: values if gpu.holds(values) else gpu.put(values) for name, values in given.items()}
         roles = ("input", "output", "packed", INOUT) if policy.cold or not originals else (INOUT,)
         rotated = {b.name: arrays[b.name] for b in kernel.with_role(*roles) if b.name in used}

@@ -154,7 +154,8 @@ def _cases(workload: Workload) -> list[Case]:
     cases = []
     for arrays, integers in workload.check_inputs(np.random.default_rng(0)):
         inputs = {name: np.asarray(array, workload.dtype_of(name)) for name, array in arrays.items()}
+        wide = {name: array.astype(np.float64) for name, array in inputs.items()}
         with np.errstate(invalid="ignore"):
-            expected = workload.reference({name: array.astype(np.float64) for name, array in inputs.items()})
-        cases.append(Case(inputs, np.asarray(expected, np.float64), integers))
+            expected = workload.reference(wide)
+        cases.append(Case(inputs, np.asarray(expected, np.float64), integers, changed=workload.changes(wide)))
     return cases

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gputune.core.analytic import Work
-from gputune.core.kernel import Buffer, Kernel, Launch, identifier
+from gputune.core.kernel import INOUT, Buffer, Kernel, Launch, identifier
 from gputune.core.ranges import Size, ceil_div, in_c
 from gputune.core.target import Target
 from gputune.core.workload import OUTPUT, Workload
@@ -38,9 +38,10 @@ def expand(file: str, macros: tuple[tuple[str, str], ...] = ()) -> str:
 
 
 def tensors(workload: Workload) -> list[Buffer]:
-    shapes = workload.shapes.items()
+    roles = {OUTPUT: "output"} | dict.fromkeys(workload.in_place, INOUT)
     return [
-        Buffer(name, workload.dtype_of(name), shape, "output" if name == OUTPUT else "input") for name, shape in shapes
+        Buffer(name, workload.dtype_of(name), shape, roles.get(name, "input"))
+        for name, shape in workload.shapes.items()
     ]
 
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gputune.core import analytic
@@ -22,6 +22,7 @@ class Case:
     expected: Any  # the output in float64; or for a user's kernel, an Expected for each buffer that is checked
     integers: bool = False  # as in CheckInputs
     sizes: Mapping[str, int] | None = None  # for a kernel with ranges
+    changed: Mapping[str, Array] = field(default_factory=dict)  # what a built-in kernel leaves in its inputs
 
     def outputs(self, kernel: Kernel, tolerance: Tolerance) -> Mapping[str, Expected]:
         is_named = isinstance(self.expected, Mapping)
@@ -30,7 +31,9 @@ class Case:
     def moved(self, move: Callable[[Array], Any]) -> "Case":
         inputs, expected = {name: move(array) for name, array in self.inputs.items()}, self.expected
         if not isinstance(expected, Mapping):
-            return replace(self, inputs=inputs, expected=move(expected))
+            return replace(
+                self, inputs=inputs, expected=move(expected), changed={n: move(a) for n, a in self.changed.items()}
+            )
         return replace(
             self, inputs=inputs, expected={n: e._replace(values=move(e.values)) for n, e in expected.items()}
         )

@@ -12,7 +12,7 @@ from gputune.core.target import Target, find_target
 from gputune.core.workload import Workload
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops.conv2d import Conv2d
-from gputune.templates.ops.dense import Dense
+from gputune.templates.ops.dense import Dense, Projection
 from gputune.templates.ops.matmul import Matmul
 from gputune.templates.source_kernel import SourceKernel, SourceTunable
 from gputune.templates.tunable import Tunable
@@ -133,8 +133,8 @@ def tunable_of(workload: Workload | Template, target: Target) -> Tunable:
 
 
 def at_precision(workload: T, precision: str | None) -> T:
-    """Only float32 products that are not quantized have a precision. Anything else comes back as it is."""
-    if isinstance(workload, Dense) and workload.weight_bits:
+    """Only float32 products have a precision, unless they are quantized or projections. Others stay as they are."""
+    if isinstance(workload, Projection) or (isinstance(workload, Dense) and workload.weight_bits):
         return workload
     if (
         isinstance(workload, Conv2d | Dense | Matmul)

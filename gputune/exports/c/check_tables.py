@@ -22,9 +22,10 @@ def check_tables(entries: Sequence[Entry]) -> str:
         kernel = entry.kernel
         passed_on = string(entry.device) if entry.evidence == MEASURED else "NULL"
         checks.append(row(string(code_digest(kernel, entry.cubin)), passed_on, len(probes), len(entry.probes)))
-        counters = next((at for at, buffer in enumerate(kernel.buffers) if buffer.name == ARRIVALS), -1)
+        names = [buffer.name for buffer in kernel.buffers]
+        counters = names.index(ARRIVALS) if ARRIVALS in names else -1
         for probe in entry.probes:
-            output = (kernel.buffers.index(kernel.output), probe.low.itemsize, int("float" in probe.low.dtype.name))
+            output = (names.index(probe.output), probe.low.itemsize, int("float" in probe.low.dtype.name))
             probes.append(row(len(fills), len(sizes), len(samples), len(probe.places), *output, counters))
             sizes += [probe.sizes[name] for name, _, _ in kernel.ranges]
             for buffer in kernel.buffers:

@@ -181,6 +181,10 @@ KEYWORDS: dict[str, Parser] = {
     "gated": _choice((YES, True), (NO, False), *_GATES),
     "weight_bits": _choice((NO, None), *((s, t | {"weight_bits": None}) for s, t in _TYPED), otherwise=_weight_bits),
     "group": _group,
+    "weight_parts": shape,
+    "cache_shape": shape,
+    "rotates": switch,
+    "reads_length": switch,
     # No operator takes these, and each would change the layer.
     "ceil_mode": switch,
     "transposed": switch,
@@ -207,6 +211,7 @@ NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "precision": PRECISIONS,  # a permission, which a layer that multiplies nothing has no use for
     **dict.fromkeys(("activation", "mask", "weight_bits"), (None,)),
     **dict.fromkeys(("bias", "residual", "causal", "merged", "gated", "ceil_mode", "transposed"), (False,)),
+    **dict.fromkeys(("rotates", "reads_length"), (False,)),
 }
 HEADINGS = Headings(
     dict.fromkeys(("op", "input", "weight", "name", *KEYWORDS), "")

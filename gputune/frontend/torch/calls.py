@@ -93,6 +93,10 @@ def uses_of(module: Any) -> list[Use]:
     return [use for owner in owners for use in list(_uses.get(owner, {}).values()) if use.weights is not None]
 
 
+class NotOneGraph(Exception):
+    pass
+
+
 class Caller:
     """Calls a function of one module under torch.compile, in evaluation mode and with no gradients."""
 
@@ -103,7 +107,9 @@ class Caller:
         self._settings = SETTINGS | (UNLIMITED if dynamic is False else {})
         self._has_breaks = False
 
-    def __call__(self, current: Visit, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(
+        self, current: Visit, module: Any, function: Any, args: Any, kwargs: Any, may_break: bool = True
+    ) -> Any:
         token = visit.set(current)
         try:
             with torch.no_grad(), torch._dynamo.config.patch(self._settings):
@@ -116,7 +122,9 @@ class Caller:
                         with _for_inference(module, False):
                             return self._whole(function, args, kwargs)
                     except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit):
-                        self._has_breaks = True  # found while tracing, so nothing has run
+                        self._has_breaks = may_break  # found while tracing, so nothing has run
+                if not may_break:
+                    raise NotOneGraph
                 with _for_inference(module, True):
                     return self._in_parts(function, args, kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gputune.backend.tensors import as_numpy
 from gputune.core.symbols import Dim, Scope, hinted, same, varies
+from gputune.frontend.torch.decoders import IN_PLACE
 from gputune.frontend.torch.decomposition import PARTS
 from gputune.frontend.torch.operators import TRANSLATIONS, Call, dtype_of, op_name
 from gputune.frontend.torch.sizes import DependsOnData, converter, is_symbolic
@@ -178,7 +179,8 @@ class Traced(Builder):
         ):
             self._constant.add(node)
             return self.constant(as_numpy(torch, self._tensor(node).cpu()))
-        if (op not in TRANSLATIONS and PARTS not in node.meta) or mutates(node):
+        writes_cache = op in IN_PLACE and node.args[0].op == "placeholder" and len(node.args[0].users) == 1
+        if (op not in TRANSLATIONS and PARTS not in node.meta) or (mutates(node) and not writes_cache):
             raise ValueError(f"this {op or node.op} is not supported")
         tensors = [
             x for x in tree_leaves([value, *(source.meta.get("val") for source in sources)]) if not is_symbolic(x)
@@ -276,7 +278,7 @@ class Traced(Builder):
         for node in reversed(self.graph.nodes):
             origin = self.origins[node]
             has_effect = node.note and (origin.is_impure() or not hasattr(origin.target, "_schema"))
-            if has_effect or needed.intersection(node.outputs):
+            if has_effect or node.op == "TensorScatter" or needed.intersection(node.outputs):
                 kept.append(node)
                 needed.update(node.inputs)
         self.graph.nodes = kept[::-1]

@@ -65,6 +65,7 @@ class Call(SimpleNamespace):
         return self.to.emit("Slice", x, starts=[start], ends=[end], axes=[axis], steps=[step])
 
 
+RECENT = 64  # nodes, among which a repeat is looked for
 Translation = Callable[[Call], Any]
 TRANSLATIONS: dict[str, Translation] = {}
 
@@ -258,7 +259,12 @@ def _pad(c: Call) -> str:
 
 @translates("index_select")
 def _index_select(c: Call) -> str:
-    return c.to.reshaped(c.to.emit("Gather", c.x, c.index, axis=c.dim, wraps=False), c.shape)
+    """Layers that reorder one input alike share the result, and so can be joined."""
+    inputs, settings = [c.x, c.index], {"axis": c.dim, "wraps": False}
+    for node in c.to.graph.nodes[-RECENT:]:
+        if (node.op, node.inputs) == ("Gather", inputs) and settings.items() <= node.attributes.items():
+            return c.to.reshaped(node.outputs[0], c.shape)
+    return c.to.reshaped(c.to.emit("Gather", *inputs, **settings), c.shape)
 
 
 @translates("index _unsafe_index")

@@ -91,6 +91,9 @@ class _Wiring(NamedTuple):
         rows = (batch, length, sum(widths))
         factor = math.prod(each.origin.factor for each in self.stored)
         in_rows = [each.origin.view == View.whole(each.origin.view.shape, ROWS) for each in self.stored]
+        if self.caches:
+            yield "heads", self._inputs("heads"), factor, None
+            return
         if joined and all(in_rows) and (key[0], key[2]) == (batch, length):
             written = [(part.output, graph.shape(part.output)[-1]) for part in joined.parts]
             if written == [(each.origin.root, width) for each, width in zip(self.stored, widths, strict=True)]:
@@ -114,8 +117,22 @@ class _Wiring(NamedTuple):
             row and len(graph.shape(each.origin.root)) < 4 for row, each in zip(in_rows, self.stored, strict=True)
         )
         for layout in ("rows", "heads") if was_split else ("heads", "rows"):
-            inputs = {name: each.operand(graph, layout) for name, each in zip("qkv", self.stored, strict=True)}
-            yield layout, inputs, factor, None
+            yield layout, self._inputs(layout), factor, None
+
+    def _inputs(self, layout: str) -> dict[str, Operand]:
+        return {name: each.operand(self.graph, layout) for name, each in zip("qkv", self.stored, strict=True)}
+
+    @property
+    def caches(self) -> dict[str, Operand]:
+        """Those that are written in place, if the keys and values are all of them, or their first rows."""
+        graph, found = self.graph, {}
+        for name, (origin, order) in zip("kv", self.stored[1:], strict=True):
+            shape = origin.view.shape
+            for root, view, _ in origins(graph, origin.root, ()) if order == HEADS else ():
+                is_cache = graph.producer(root, "TensorScatter") and len(graph.shape(root)) == 4
+                if is_cache and view.shape == shape and view == View.whole(graph.shape(root)).cut(2, 0, shape[2]):
+                    found[name] = Operand.of(graph, root)
+        return found if len(found) == 2 and found["k"].value == found["v"].value else {}
 
     def layers(self, found: Found, layout: str, inputs: dict[str, Operand], factor: float) -> Iterator[Layer]:
         """With merged heads where the network merges them, and then without."""
@@ -130,9 +147,14 @@ class _Wiring(NamedTuple):
             if len(shape) == len(graph.shape(result)) == 3 and shape[0] > 1:
                 shape = (*query[:2], *shape[1:])
             inputs = inputs | {"mask": mask.operand.reshaped((1,) * (4 - len(shape)) + shape)}
+        if reads_length := bool(self.caches and mask.operand and inputs["mask"].shape[3] == key[2]):
+            key, seen = self.caches["k"].shape, inputs["mask"]
+            seen = seen if seen.shape[3] == key[2] else seen.then("Hide", (*seen.shape[:3], key[2]))
+            inputs |= self.caches | {"mask": seen, "length": seen.then("Length", (1,), dtype="int32")}
         with contextlib.suppress(InputError):
             masked = inputs["mask"].shape if mask.operand else None
             given = Attention(query, key, mask.causal, masked, dtype, mask_kind=mask.kind, scale=scale, layout=layout)
+            given = replace(given, reads_length=reads_length)
             layer = Layer(attending.nodes, given=given, sources=inputs)
             yield from _merged(found, replace(layer, given=replace(given, merged=True)), query)
             yield layer

@@ -15,6 +15,7 @@ from gputune.graph.operators import RESHAPES
 from gputune.graph.passes.activations import TANH_GELU, activation_after, tanh_gelu_after
 from gputune.graph.passes.attention import attention_at
 from gputune.graph.passes.attention_layers import add_attention
+from gputune.graph.passes.decoding import with_projections
 from gputune.graph.passes.found import Found
 from gputune.graph.passes.norms import norm_at, softmax_at, with_residual
 from gputune.templates.ops.matmul import Matmul
@@ -59,7 +60,7 @@ def fuse(graph: Graph) -> list[Layer]:
         if graph.values[layer.output].dtype == FLOAT32.name:
             layer.precision = graph.precisions.get(layer.head.op)
     kept = (layer for layer in layers if layer.head.op != "Add" or _is_worth_tuning(found, layer))
-    return sorted(kept, key=lambda layer: graph.positions[layer.head])
+    return sorted(with_projections(graph, list(kept)), key=lambda layer: graph.positions[layer.head])
 
 
 def _is_worth_tuning(found: Found, addition: Layer) -> bool:
@@ -122,7 +123,12 @@ def _gate(found: Found, layer: Layer) -> None:
     if not other or not other.is_dense_on_weights(graph) or other.head.inputs[0] != layer.head.inputs[0]:
         return
     alike = graph.values[other.output] == graph.values[gate.output] == graph.values[product.outputs[0]]
-    if alike and graph.shape(gate.head.outputs[0]) == graph.shape(other.output) and graph.sole_reader(other.output):
+    if (
+        alike
+        and other.format == layer.format
+        and graph.shape(gate.head.outputs[0]) == graph.shape(other.output)
+        and graph.sole_reader(other.output)
+    ):
         gated = Layer([*gate.nodes, product], activation=gate.activation, absorbed=other.nodes, parts=[gate, other])
         gated.gated = True
         found.add(gated)
@@ -161,7 +167,7 @@ def _place_additions(found: Found, norms: list[Layer], activations: Collection[N
 def _folds(graph: Graph, layer: Layer, node: Node) -> bool:
     """Whether the node scales and shifts each channel by weights, of a layer whose parameters are weights too."""
     others = [name for name in node.inputs if name != layer.output]
-    if len(layer.folded) == MOST_FOLDED:
+    if len(layer.folded) == MOST_FOLDED or layer.format:
         return False
     if node.note or not all(graph.is_weight(name) for name in (*others, *layer.head.inputs[1:]) if name):
         return False

@@ -90,10 +90,10 @@ def _allowed(numbers: Array | None, masking: Masking, negligible: float) -> tupl
 
 
 def _unexpanded(graph: Graph, value: str, barred: Collection[Node]) -> Operand:
-    """The kernel broadcasts by itself."""
+    """The kernel broadcasts by itself. Going back to the furthest value also lets layers share it."""
     for root, view, _ in reversed(origins(graph, value, barred)):
         small = View(tuple(() if all(not step for _, step in axis) else axis for axis in view.axes), view.offset)
         is_whole = small == View.whole(small.shape) and math.prod(small.shape) == math.prod(graph.shape(root))
-        if is_whole and small != view:
+        if is_whole:
             return Operand.of(graph, root).reshaped(small.shape)
     return Operand.of(graph, value)

@@ -31,7 +31,7 @@ def behind(found: Found, value: str) -> Layer | None:
 def joined(graph: Graph, behind: Sequence[Layer | None]) -> Layer | None:
     """One layer for several that share their input. It runs where the first of them did."""
     parts = [part for part in behind if part and part.is_dense_on_weights(graph)]
-    if len(set(parts)) < len(behind) or len({part.head.inputs[0] for part in parts}) > 1:
+    if len(set(parts)) < len(behind) or len({(part.head.inputs[0], part.format) for part in parts}) > 1:
         return None
     if any(activation_after(graph, part.output)[0] for part in parts):
         return None

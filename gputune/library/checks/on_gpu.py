@@ -25,7 +25,7 @@ def run_probe(gpu: Gpu, kernel: Kernel, launcher: Launcher, probe: Probe) -> Non
         _fill(gpu, whole, POISON)
         if name in probe.inputs:
             _fill(gpu, arrays[name], probe.inputs[name].block.view("uint8"))
-    output, runs = arrays[kernel.output.name], [sorted(kernel.launches, key=lambda launch: not launch.once)]
+    output, runs = arrays[probe.output], [sorted(kernel.launches, key=lambda launch: not launch.once)]
     if any(launch.clears for launch in kernel.launches):
         runs.append(kernel.computing)  # later calls count on what the first leaves in its counters
     for launches in runs:

@@ -1,7 +1,7 @@
 """A probe is one run of a kernel as plain data: seeded inputs, and the bounds within which some outputs must lie."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from gputune.core.sampling import Sampler, Seeded, seeded
 from gputune.core.space import Config
-from gputune.core.workload import Array, Tolerance, Workload
+from gputune.core.workload import OUTPUT, Array, Tolerance, Workload
 from gputune.templates.built_in import BuiltInKernel
 
 # Up to these, every output is compared.
@@ -29,6 +29,7 @@ class Probe:
     places: Array  # in the flat output
     low: Array  # in the output's dtype
     high: Array
+    output: str = OUTPUT  # or an input that the kernel writes to
 
     def thinned(self) -> "Probe":
         """Small enough for an export."""
@@ -41,13 +42,13 @@ class Probe:
             for name, each in self.inputs.items()
         }
         sample = {"places": self.places.tolist(), "low": _listed(self.low), "high": _listed(self.high)}
-        return {"sizes": self.sizes, "inputs": inputs, "nbytes": self.nbytes, **sample}
+        return {"sizes": self.sizes, "inputs": inputs, "nbytes": self.nbytes, **sample, "output": self.output}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Probe":
         inputs = {name: Seeded(_array(s["values"]), s["seed"], s["period"]) for name, s in values["inputs"].items()}
         sample = np.array(values["places"], np.int64), _array(values["low"]), _array(values["high"])
-        return cls(values["sizes"], inputs, values["nbytes"], *sample)
+        return cls(values["sizes"], inputs, values["nbytes"], *sample, values.get("output", OUTPUT))
 
 
 def _listed(array: Array) -> dict[str, Any]:
@@ -63,7 +64,11 @@ def operator_probes(operator: BuiltInKernel, config: Config) -> list[Probe]:
     workload = operator.workload
     # A kernel from another GPU may be of a variant that this one would not choose.
     [gain] = (v.error_gain(config) for v in workload.variants(operator.target) if v.name == config["variant"])
-    return [_probe(workload.within(sizes) if sizes else workload, sizes, gain) for sizes in _checked_sizes(workload)]
+    return [
+        probe
+        for sizes in _checked_sizes(workload)
+        for probe in _probes(workload.within(sizes) if sizes else workload, sizes, gain)
+    ]
 
 
 def _checked_sizes(workload: Workload) -> list[dict[str, int]]:
@@ -80,17 +85,19 @@ def _elements(workload: Workload) -> int:
     return sum(map(math.prod, workload.shapes.values()))
 
 
-def _probe(workload: Workload, sizes: Mapping[str, int], gain: float) -> Probe:
+def _probes(workload: Workload, sizes: Mapping[str, int], gain: float) -> Iterator[Probe]:
     rng = np.random.default_rng(0)
     values = workload.check_values(rng)
     inputs = seeded({name: np.asarray(values.arrays[name], workload.dtype_of(name)) for name in workload.input_shapes})
     is_small = workload.flops <= WHOLE_FLOPS and _elements(workload) <= WHOLE_ELEMENTS
-    kind = Workload if is_small and workload.reference_steps() <= WHOLE_STEPS else type(workload)
-    places, expected = kind.sample(workload, Sampler(inputs, rng))
+    is_whole = is_small and workload.reference_steps() <= WHOLE_STEPS and not workload.in_place
+    sampler = Sampler(inputs, rng)
+    samples = {OUTPUT: Workload.sample(workload, sampler)} if is_whole else workload.samples(sampler)
     itemsizes = {name: np.dtype(workload.dtype_of(name)).itemsize for name in workload.shapes}
     nbytes = {name: math.prod(shape) * itemsizes[name] for name, shape in workload.shapes.items()}
     tolerance = workload.tolerance(False, gain * values.gain)
-    return Probe(sizes, inputs, nbytes, *bounded(places, expected, expected, tolerance, workload.dtype))
+    for name, (places, expected) in samples.items():
+        yield Probe(sizes, inputs, nbytes, *bounded(places, expected, expected, tolerance, workload.dtype), name)
 
 
 def bounded(places: Array, low: Array, high: Array, tolerance: Tolerance, dtype: str) -> tuple[Array, Array, Array]:

@@ -15,6 +15,7 @@ _REGISTERED: tuple[type[Workload], ...] = (
     matmul.Matmul,
     attention.Attention,
     norm.Norm,
+    dense.Projection,
 )
 OPERATORS = {operator.op: operator for operator in _REGISTERED}
 

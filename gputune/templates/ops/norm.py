@@ -27,6 +27,13 @@ PARAMETERS = {"layer": ("w", "bias"), "rms": ("w",), "softmax": ()}
 LENGTH_PERIOD = 2**16  # more than any team's registers hold
 
 
+def checked_eps(eps: Any) -> float:
+    """As a float32 has it, so that every reader gives the same."""
+    if isinstance(eps, bool) or not isinstance(eps, numbers.Real) or not (eps == 0 or 1e-37 <= eps <= 1e37):
+        raise InputError(f"eps must be 0, or a number from 1e-37 to 1e37, not {shown(eps)}")
+    return float(f"{abs(float(eps)):.6g}")
+
+
 @dataclass(frozen=True)
 class Norm(Workload):
     """With `residual`, of x + residual. `eps` is by default 1e-5 for a layer norm, and 1e-6 for an RMS norm."""
@@ -50,10 +57,7 @@ class Norm(Workload):
             return
         if usual is None:
             raise InputError(f"a softmax takes no eps, but was given {shown(eps)}")
-        if isinstance(eps, bool) or not isinstance(eps, numbers.Real) or not (eps == 0 or 1e-37 <= eps <= 1e37):
-            raise InputError(f"eps must be 0, or a number from 1e-37 to 1e37, not {shown(eps)}")
-        eps = float(f"{abs(float(eps)):.6g}")  # as a float32 has it, so that every reader gives the same
-        self._set(eps=None if eps == usual else eps)
+        self._set(eps=None if checked_eps(eps) == usual else checked_eps(eps))
 
     @property
     def rows(self) -> int:

@@ -31,7 +31,7 @@ def check_values(layer: "Attention", rng: np.random.Generator) -> CheckValues:
     largest, half = 3 * _amplitude(layer), rng.random(VALUES // 2)
     mask = rng.random(VALUES) < 0.8 if layer.mask_kind == "boolean" else normal_values(rng)
     arrays = {name: mask if name == "mask" else largest * np.concatenate([half, -half]) for name in layer.input_shapes}
-    return CheckValues(arrays, largest)
+    return CheckValues(arrays | {"length": np.full(VALUES, layer.keys * 2 // 3 + 1)}, largest)
 
 
 def sample(layer: "Attention", sampler: Sampler) -> tuple[Array, Array]:
@@ -56,7 +56,9 @@ def sample(layer: "Attention", sampler: Sampler) -> tuple[Array, Array]:
         scores = (*layer.query[:3], layer.keys)
         given = sampler.read("mask", broadcast_positions(layer.mask, scores, positions(scores, batch, heads, queries)))
         mask = mask + (given if layer.mask_kind == "added" else np.where(given, 0, -np.inf))
-    plain = replace(layer, causal=False, mask=None, layout="heads", merged=False)
+    if layer.reads_length:
+        mask = mask + np.where(keys < sampler.read("length", np.arange(1)), 0, -np.inf)
+    plain = replace(layer, causal=False, mask=None, reads_length=False, layout="heads", merged=False)
     small = replace(plain, query=q.shape, key=k.shape, mask=mask.shape, mask_kind="added")
     return places(layer.output, layer.merged, heads, queries), small.reference({"q": q, "k": k, "v": v, "mask": mask})
 

@@ -16,12 +16,21 @@ using mask_t = unsigned char;
 #define INPUTS q, k, v
 #endif
 
+#if READS_LENGTH
+#define TENSOR_PARAMS INPUT_PARAMS, const mask_t* __restrict__ mask, const int* __restrict__ length, scalar_t* __restrict__ y
+#define TENSORS {INPUTS, mask, y, QUERIES_NOW, KEYS_NOW, counted(length, KEYS_NOW)}
+DEVICE index_t counted(const int* length, index_t keys) {
+    const int count = load<int>(length);
+    return count < 0 ? 0 : smaller<index_t>(count, keys);
+}
+#else
 #if MASKED
 #define TENSOR_PARAMS INPUT_PARAMS, const mask_t* __restrict__ mask, scalar_t* __restrict__ y
 #define TENSORS {INPUTS, mask, y, QUERIES_NOW, KEYS_NOW}
 #else
 #define TENSOR_PARAMS INPUT_PARAMS, scalar_t* __restrict__ y
 #define TENSORS {INPUTS, nullptr, y, QUERIES_NOW, KEYS_NOW}
+#endif
 #endif
 
 constexpr index_t GROUP = HEADS / KEY_HEADS;
@@ -61,6 +70,9 @@ struct Tensors {
     const mask_t* mask;
     scalar_t* y;
     index_t queries, keys;
+#if READS_LENGTH
+    index_t length;
+#endif
 
     template <bool ROWS, index_t COUNT, index_t STRIDE>
     static DEVICE index_t start(index_t batch, index_t head, index_t length) {
@@ -77,7 +89,11 @@ struct Tensors {
     }
 
     // How many keys, from the first on, a query may see.
+#if READS_LENGTH
+    DEVICE index_t seen_by(index_t row) const { return CAUSAL ? smaller(length, row + 1) : length; }
+#else
     DEVICE index_t seen_by(index_t row) const { return CAUSAL ? smaller(keys, row + 1) : keys; }
+#endif
 
     // Rows past the end get the last one's.
     DEVICE const mask_t* mask_row(index_t batch, index_t head, index_t row) const {

@@ -71,7 +71,10 @@ DEVICE void apply_masks(Core& core, const Tensors& tensors, const Place& place, 
                 core.score(r, at + i) = score_of(core.score(r, at + i), bias.get(i));
         }
     }
+#if READS_LENGTH
+#else
     if (!CAUSAL && !KEYS_VARIES && KEYS % BLOCK_N == 0) return;
+#endif
     if (first + BLOCK_N <= tensors.seen_by(place.row)) return;
     UNROLL for (int r = 0; r < Core::ROWS; ++r) {
         const int seen = int(smaller<index_t>(tensors.seen_by(place.row + core.row(r)) - own, BLOCK_N));

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -35,6 +36,7 @@ class Attention(Workload):
 
     With the layout "heads", q, k and v have those shapes; with "rows", each is (batch, length, heads × size); and with
     "joined", the one input `qkv` has those three side by side. `merged` writes (batch, length, heads × size).
+    With `reads_length`, k and v are a cache, of which only as many keys count as the input `length` says.
     """
 
     op = "attention"
@@ -49,17 +51,20 @@ class Attention(Workload):
     scale: float | None = None
     layout: str = "heads"
     merged: bool = False
+    reads_length: bool = False
 
     def _check(self) -> None:
         one_of("mask_kind", self.mask_kind, MASK_KINDS)
         one_of("layout", self.layout, LAYOUTS)
-        for name in ("causal", "merged"):
+        for name in ("causal", "merged", "reads_length"):
             if not isinstance(value := getattr(self, name), bool | np.bool_):
                 raise InputError(f"{name} must be True or False, not {shown(value)}")
             self._set(**{name: bool(value)})
         self._check_shapes()
         self._check_mask()
         self._check_scale()
+        if self.reads_length and (not self.mask or self.layout == "joined"):
+            raise InputError("attention that reads a length needs a mask, and its keys apart from its queries")
 
     def _check_shapes(self) -> None:
         query = whole_numbers("the query's shape", self.query, 1, ranges=True)
@@ -162,7 +167,8 @@ class Attention(Workload):
             "rows": {"q": (batch, queries, heads * size), "k": rows, "v": rows},
             "joined": {"qkv": (batch, queries, (heads + 2 * key_heads) * size)},
         }
-        return layouts[self.layout] | ({"mask": self.mask} if self.mask else {})
+        masks = {"mask": self.mask} if self.mask else {}
+        return layouts[self.layout] | masks | ({"length": (1,)} if self.reads_length else {})
 
     @property
     def output(self) -> Shape:
@@ -174,7 +180,8 @@ class Attention(Workload):
         return [self.query, self.key]
 
     def dtype_of(self, buffer: str) -> str:
-        return "bool" if buffer == "mask" and self.mask_kind == "boolean" else self.dtype
+        is_boolean = buffer == "mask" and self.mask_kind == "boolean"
+        return "bool" if is_boolean else "int32" if buffer == "length" else self.dtype
 
     @property
     def flops(self) -> int:
@@ -203,6 +210,7 @@ class Attention(Workload):
             *([] if self.scale is None else [f"scale {self.scale:.7g}"]),
             *([] if self.layout == "heads" else [self.layout]),
             *(["merged"] if self.merged else []),
+            *(["reads length"] if self.reads_length else []),
             *super().settings(),
         ]
 
@@ -251,7 +259,7 @@ class Attention(Workload):
     def reference(self, inputs: Mapping[str, Array]) -> Array:
         q, k, v = self.by_heads(inputs)
         queries, keys, group = q.shape[2], k.shape[2], self.heads // self.key_heads
-        mask = np.broadcast_to(inputs["mask"], (*q.shape[:3], keys)) if self.mask else None
+        mask = np.broadcast_to(self._whole_mask(inputs), (*q.shape[:3], keys)) if self.mask else None
         y, step = np.empty(q.shape, q.dtype), max(1, REFERENCE_SCORES // keys)
         for batch, head in np.ndindex(q.shape[:2]):
             for first in range(0, queries, step):
@@ -273,7 +281,9 @@ class Attention(Workload):
         return int(self.batch * self.heads) * math.ceil(self.queries / max(1, REFERENCE_SCORES // self.keys))
 
     def check_inputs(self, rng: np.random.Generator) -> Iterator[CheckInputs]:
-        return checks.check_inputs(self, rng)
+        lengths = itertools.chain([self.keys * 2 // 3 + 1], itertools.repeat(self.keys))
+        for (arrays, integers), length in zip(checks.check_inputs(self, rng), lengths, strict=False):
+            yield CheckInputs({**arrays, "length": np.array([length])} if self.reads_length else arrays, integers)
 
     def check_values(self, rng: np.random.Generator) -> CheckValues:
         return checks.check_values(self, rng)
@@ -290,12 +300,19 @@ class Attention(Workload):
         return relative, gain * (self.element.epsilon + 4 * scores + values)
 
     def vendor_inputs(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        """PyTorch takes a mask or `is_causal`, so the mask has to say both."""
-        if not (self.causal and self.mask):
+        """PyTorch takes a mask or `is_causal`, so the mask has to say all."""
+        if not self.mask:
             return inputs
+        mask = self._whole_mask(inputs)
+        mask = self._hiding(mask, np.tri(self.queries, self.keys, dtype=bool)) if self.causal else mask
+        return {name: array for name, array in inputs.items() if name != "length"} | {"mask": mask}
+
+    def _whole_mask(self, inputs: Mapping[str, Array]) -> Array:
         mask = inputs["mask"]
-        hidden = np.asarray(-np.inf if self.mask_kind == "added" else False, mask.dtype)
-        return {**inputs, "mask": np.where(np.tri(self.queries, self.keys, dtype=bool), mask, hidden)}
+        return self._hiding(mask, np.arange(self.keys) < inputs["length"]) if self.reads_length else mask
+
+    def _hiding(self, mask: Array, seen: Array) -> Array:
+        return np.where(seen, mask, np.asarray(-np.inf if self.mask_kind == "added" else False, mask.dtype))
 
     def vendor_calls(self, torch: Any) -> Iterator[VendorCall]:
         group = self.heads // self.key_heads

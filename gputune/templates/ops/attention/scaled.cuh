@@ -7,8 +7,14 @@
 
 constexpr index_t SLOTS = HEADS + 2 * KEY_HEADS;  // the heads of q, k and v, for each of the batch
 
+#if READS_LENGTH
+extern "C" __global__ void __launch_bounds__(FLAT_THREADS)
+ENTRY(_extents)(INPUT_PARAMS, const int* length, unsigned* extents SIZE_PARAMS) {
+    const Tensors tensors = {INPUTS, nullptr, nullptr, QUERIES_NOW, KEYS_NOW, counted(length, KEYS_NOW)};
+#else
 extern "C" __global__ void __launch_bounds__(FLAT_THREADS) ENTRY(_extents)(INPUT_PARAMS, unsigned* extents SIZE_PARAMS) {
     const Tensors tensors = {INPUTS, nullptr, nullptr, QUERIES_NOW, KEYS_NOW};
+#endif
     const index_t warp = index_t(blockIdx.x) * (FLAT_THREADS / 32) + threadIdx.x / 32;
     index_t batch = warp;
     const index_t chunk = pop_digit<CHUNKS>(batch), slot = pop_digit<SLOTS>(batch);

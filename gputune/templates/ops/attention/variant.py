@@ -57,6 +57,7 @@ class AttentionVariant(Variant):
                 "joined": layer.layout == "joined",
                 "by_rows": layer.layout != "heads",
                 "merged": layer.merged,
+                "reads_length": layer.reads_length,
                 **switches,
             },
             extra_buffers=scratch,

@@ -1,5 +1,6 @@
 """Dense and its variants."""
 
 from gputune.templates.ops.dense.operator import Dense
+from gputune.templates.ops.dense.projection import Projection
 
-__all__ = ["Dense"]
+__all__ = ["Dense", "Projection"]

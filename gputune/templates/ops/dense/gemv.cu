@@ -1,9 +1,14 @@
 // Dense for a few rows, where the time goes into reading the weight once.
 // A team of TEAM threads walks the depth of FEATURES weight rows, for all M inputs at a time.
-#include "cores/weights.cuh"
+#include CORE_HEADER
 
 constexpr int TEAM_LANES = smaller(TEAM, 32), TEAM_WARPS = TEAM / TEAM_LANES;
-constexpr int SUMS = M * FEATURES, RUN = GATED ? 2 : 1;  // a run of sums makes one output
+// A run of sums is finished together.
+#if PROJECTION
+constexpr int SUMS = M * FEATURES, RUN = PAIRED > 1 ? 2 : 1;
+#else
+constexpr int SUMS = M * FEATURES, RUN = GATED ? 2 : 1;
+#endif
 static_assert(K % X_VEC == 0, "a vector must not straddle two rows");
 static_assert(THREADS % TEAM == 0 && FEATURES % RUN == 0, "teams must fill the block, and have whole runs");
 
@@ -34,6 +39,9 @@ ENTRY()(const scalar_t* __restrict__ x, WEIGHT_PARAMS EPILOGUE_PARAMS SIZE_PARAM
     UNROLL for (int own = 0; own < OWN; ++own)
         addends[own] = finish.read<RUN, true>(offset_of(own), smaller(n_of(own), N - RUN), exists(own));
 
+#if NORMED
+    x = normalised(x, gain, M_NOW);
+#endif
     float sums[SUMS] = {};
     constexpr index_t ROUND = TEAM * VEC * DEPTH;
     _Pragma("unroll 1") for (index_t start = 0; start < K; start += ROUND) {
@@ -41,7 +49,11 @@ ENTRY()(const scalar_t* __restrict__ x, WEIGHT_PARAMS EPILOGUE_PARAMS SIZE_PARAM
         const auto inside = [&](int d, int at = 0) { return K % ROUND == 0 || k(d) + at < K; };
 
         // Issue every weight load before the first use. Rows past an edge repeat the last one.
+#if PROJECTION
+        InParts<Piece> weights[DEPTH][FEATURES];
+#else
         Piece weights[DEPTH][FEATURES];
+#endif
         UNROLL for (int d = 0; d < DEPTH; ++d)
             UNROLL for (int f = 0; f < FEATURES; ++f)
                 weights[d][f].fetch(WEIGHTS, weight_row(smaller(first_n + f, N - 1)), k(d), inside(d));

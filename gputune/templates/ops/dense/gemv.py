@@ -1,23 +1,18 @@
 """Dense with at most 16 rows, which is bound by reading the weight."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gputune.core.analytic import Work
-from gputune.core.kernel import Kernel, Launch
+from gputune.core.kernel import Kernel
 from gputune.core.ranges import ceil_div
 from gputune.core.space import Config
-from gputune.templates.source import build_kernel
-from gputune.templates.variant import Rule, Variant, min_blocks, widest
-
-if TYPE_CHECKING:
-    from gputune.templates.ops.dense.operator import Dense
+from gputune.templates.ops.dense.few_rows import FewRows
+from gputune.templates.variant import Rule, widest
 
 
-class Gemv(Variant):
-    workload: "Dense"
+class Gemv(FewRows):
     name = "gemv"
-    takes_ranges = True
 
     def applies(self) -> bool:
         return self.workload.rows <= 16
@@ -40,7 +35,7 @@ class Gemv(Variant):
         }
 
     def rules(self) -> list[Rule]:
-        return [lambda threads, team: team <= threads, lambda features: features > self.workload.gated]
+        return [lambda threads, team: team <= threads, lambda features: features > self.workload.is_paired]
 
     def pruning(self) -> list[Rule]:
         vectors = ceil_div(self.workload.depth, self.vec)
@@ -58,6 +53,8 @@ class Gemv(Variant):
             return None
         if dense.weight_bits:
             return {"threads": 128, "team": 32, "features": 4, "depth": 1}
+        if self.staging:
+            return self.fastest({"threads": 256, "team": 32, "features": features, "depth": 4} for features in (2, 4))
         return self.fastest(
             {"threads": 128, "team": team, "features": features, "depth": 4}
             for team in (32, 128)
@@ -71,19 +68,8 @@ class Gemv(Variant):
         ]
 
     def render(self, config: Config) -> Kernel:
-        dense = self.workload
-        launch = Launch(
-            dense.name, (self._blocks(config),), (config["threads"],), tuple(dense.shapes), self._shared_bytes(config)
-        )
-        resident = min_blocks(self.target, self._blocks(config), config["threads"], self._registers(config))
-        sizes = {"m": dense.rows, "n": dense.weight[0], "k": dense.depth}
-        return build_kernel(
-            dense,
-            "ops/dense/gemv.cu",
-            [launch],
-            sizes=sizes,
-            knobs=config | {"vec": self.vec, "x_vec": self.x_vec, "min_blocks": resident},
-        )
+        knobs = config | {"vec": self.vec, "x_vec": self.x_vec}
+        return self.build(knobs, self._blocks(config), self._registers(config), self._shared_bytes(config))
 
     def work(self, config: Config) -> list[Work]:
         dense, features, team = self.workload, config["features"], config["team"]
@@ -102,13 +88,15 @@ class Gemv(Variant):
             registers=self._registers(config),
             shared_bytes=self._shared_bytes(config),
             memory_bytes=dense.weight[0] * dense.depth * weight_bytes + dense.rows * row_bytes,
-            cache_bytes=config["threads"] // team * features * dense.depth * weight_bytes + dense.rows * row_bytes,
+            cache_bytes=config["threads"] // team * features * dense.depth * weight_bytes
+            + dense.rows * row_bytes * (1 + bool(self.staging)),
             fmas=rounds * config["depth"] * self.vec * sums,
-            instructions=40 + 2 * loads + conversions + 2 * shuffles,
+            instructions=40 + 2 * loads + conversions + 2 * shuffles + 9 * self.staging // config["threads"],
             load_store_cycles=(pieces * self.vec * weight_bytes + inputs * dense.itemsize * self.vec / self.x_vec) / 4
             + shuffles,
             trips=rounds,
-            barriers=1,
+            serial_trips=bool(self.staging),
+            barriers=1 + 2 * bool(self.staging),
         )
         return [work]
 
@@ -122,4 +110,5 @@ class Gemv(Variant):
         return ceil_div(self.workload.weight[0], config["threads"] // config["team"] * config["features"])
 
     def _shared_bytes(self, config: Config) -> int:
-        return int(config["threads"] // min(config["team"], 32) * config["features"] * self.workload.rows * 4)
+        sums = config["threads"] // min(config["team"], 32) * config["features"] * self.workload.rows
+        return self.shared_bytes(int(4 * sums))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -42,6 +42,7 @@ class Dense(Weighted):
     op = "dense"
     vendor_library = "cublas"
     where_ranges = "only for the leading axes of its input"
+    header: ClassVar[str] = "cores/weights.cuh"  # how the kernels for few rows read its weights, and finish
     input: Shape
     weight: Shape
     dtype: str = "float32"
@@ -83,6 +84,16 @@ class Dense(Weighted):
     @property
     def depth(self) -> int:
         return self.weight[1]
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether two neighbouring sums are finished together."""
+        return self.gated
+
+    @property
+    def staged_bytes(self) -> int:
+        """Of shared memory, for a copy of the inputs."""
+        return 0
 
     @property
     def depth_axes(self) -> tuple[int, int] | None:
@@ -174,6 +185,7 @@ class Dense(Weighted):
 
     def macros(self) -> dict[str, str | bool]:
         forms: dict[str, str | bool] = {"gated": self.gated, "quantized": bool(self.weight_bits)}
+        forms |= {"projection": False, "normed": False}
         if self.weight_bits:
             forms |= {
                 "weight_bits": str(self.weight_bits),

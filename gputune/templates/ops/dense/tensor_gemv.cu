@@ -1,8 +1,8 @@
-// Dense with quantized weights and up to 16 rows, on tensor cores. The codes go straight from global memory to a lane's
-// registers, and are widened there two at a time.
+// Dense with up to 16 rows, on tensor cores. The weights go straight from global memory to a lane's registers, where
+// quantized ones are widened two at a time.
 // A warp takes TILES x 16 features. Each lane has one of 8 features or rows, and one of 4 neighbouring pieces of the depth.
 // Any order of the depth will do, as long as both operands have the same. TEAM warps share out the depth.
-#include "cores/weights.cuh"
+#include CORE_HEADER
 
 #if VOLTA
 #include "cores/hardware_volta.cuh"
@@ -39,7 +39,22 @@ struct Tile {
 };
 #endif
 
+#if QUANTIZED
+#else
+constexpr int WEIGHT_BITS = 16;
+template <int COUNT>
+struct Codes : Vec<scalar_t, COUNT> {
+    DEVICE void fetch(const scalar_t* w, index_t row, index_t k, bool active) {
+        static_cast<Vec<scalar_t, COUNT>&>(*this) = load<Vec<scalar_t, COUNT>>(w + row * K + k, active);
+    }
+};
+#endif
+
+#if PROJECTION
+constexpr int VEC = 128 / WEIGHT_BITS, ROW_TILES = ceil_div(M, 8), RUN = PAIRED > 1 ? 2 : 1;
+#else
 constexpr int VEC = 128 / WEIGHT_BITS, ROW_TILES = ceil_div(M, 8), RUN = GATED ? 2 : 1;
+#endif
 constexpr int FEATURES = THREADS / 32 / TEAM * TILES * 16;  // of a block
 constexpr int PITCH = FEATURES + 2;
 static_assert(K % 8 == 0, "the inputs are loaded 8 at a time");
@@ -49,12 +64,19 @@ ENTRY()(const scalar_t* __restrict__ x, WEIGHT_PARAMS EPILOGUE_PARAMS SIZE_PARAM
     const int member = threadIdx.x / 32 % TEAM, first_feature = threadIdx.x / 32 / TEAM * (TILES * 16);
     const index_t first_n = index_t(blockIdx.x) * FEATURES;
 
+#if NORMED
+    x = normalised(x, gain, M_NOW);
+#endif
     Tile tiles[TILES][ROW_TILES];
     constexpr index_t ROUND = TEAM * 4 * VEC;
     _Pragma("unroll 1") for (index_t start = 0; start < K; start += ROUND) {
         const index_t k = start + (member * 4 + Tile::piece()) * VEC;
         // Issue every load before the first use. Features and rows past an edge repeat the last one.
+#if PROJECTION
+        InParts<Codes<VEC>> codes[2 * TILES];
+#else
         Codes<VEC> codes[2 * TILES];
+#endif
         Vec<scalar_t, 8> inputs[ROW_TILES][VEC / 8];
         UNROLL for (int f = 0; f < 2 * TILES; ++f) {
             const index_t n = first_n + first_feature + 8 * f + Tile::line();
@@ -70,7 +92,11 @@ ENTRY()(const scalar_t* __restrict__ x, WEIGHT_PARAMS EPILOGUE_PARAMS SIZE_PARAM
                 unsigned weights[2][2];
                 UNROLL for (int i = 0; i < 4; ++i) {
                     const auto& own = codes[2 * t + i / 2];
+#if QUANTIZED
                     weights[i / 2][i % 2] = own.halves(at + i % 2 * 2, own.scales[at / own.SHARING]);
+#else
+                    weights[i / 2][i % 2] = own.pairs[at / 2 + i % 2];
+#endif
                 }
                 UNROLL for (int r = 0; r < ROW_TILES; ++r) tiles[t][r].multiply(weights, inputs[r][at / 8].pairs + at % 8 / 2);
             }

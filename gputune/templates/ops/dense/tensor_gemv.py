@@ -1,28 +1,25 @@
-"""Dense with quantized float16 weights and at most 16 rows, on tensor cores."""
+"""Dense in float16 with at most 16 rows, on tensor cores."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gputune.core.analytic import Work
 from gputune.core.dtype import FLOAT16
-from gputune.core.kernel import Kernel, Launch
+from gputune.core.kernel import Kernel
 from gputune.core.ranges import ceil_div
 from gputune.core.space import Config
-from gputune.templates.source import build_kernel
-from gputune.templates.variant import Rule, Variant, min_blocks, widest
-
-if TYPE_CHECKING:
-    from gputune.templates.ops.dense.operator import Dense
+from gputune.templates.ops.dense.few_rows import FewRows
+from gputune.templates.variant import Rule, widest
 
 
-class TensorGemv(Variant):
-    workload: "Dense"
+class TensorGemv(FewRows):
     name = "tensor_gemv"
-    takes_ranges = True
 
     def applies(self) -> bool:
+        """For plain weights, the main loop serves too, but it has no projections."""
         dense = self.workload
-        return bool(dense.weight_bits) and dense.element is FLOAT16 and dense.rows <= 16 and dense.depth % 8 == 0
+        is_needed = bool(dense.weight_bits) or dense.op == "projection"
+        return is_needed and dense.element is FLOAT16 and dense.rows <= 16 and dense.depth % 8 == 0
 
     @property
     def is_volta(self) -> bool:
@@ -31,7 +28,7 @@ class TensorGemv(Variant):
     @property
     def vec(self) -> int:
         """The weights in one access."""
-        return 128 // (self.workload.weight_bits or 8)
+        return 128 // (self.workload.weight_bits or 16)
 
     def knobs(self) -> Mapping[str, Sequence[Any]]:
         return {"threads": (64, 128, 256, 512), "team": (1, 2, 4, 8, 16), "tiles": (1, 2, 4)}
@@ -40,33 +37,28 @@ class TensorGemv(Variant):
         return [
             lambda threads, team: 32 * team <= threads,
             lambda threads, tiles: self._registers(tiles) <= min(232, 2**16 // threads),
+            lambda threads, team, tiles: (
+                self._shared({"threads": threads, "team": team, "tiles": tiles}) <= self.target.shared_per_block
+            ),
         ]
 
     def pruning(self) -> list[Rule]:
         return [lambda team: team == 1 or team * 2 * self.vec < self.workload.depth]
 
     def default(self) -> Config | None:
-        return self.fastest(self.configs())
+        return self.fastest(self.configs()) if self.workload.weight_bits or self.workload.rows > 4 else None
 
     def probes(self) -> list[Config]:
         return [{"threads": 64, "team": 1, "tiles": 1}, {"threads": 256, "team": 4, "tiles": 2}]
 
     def render(self, config: Config) -> Kernel:
-        dense, threads, blocks, shared = self.workload, config["threads"], self._blocks(config), self._shared(config)
-        resident = min_blocks(self.target, blocks, threads, self._registers(config["tiles"]), shared)
-        return build_kernel(
-            dense,
-            "ops/dense/tensor_gemv.cu",
-            [Launch(dense.name, (blocks,), (threads,), tuple(dense.shapes), shared)],
-            sizes={"m": dense.rows, "n": dense.weight[0], "k": dense.depth},
-            knobs=config | {"min_blocks": resident},
-            switches={"volta": self.is_volta},
-        )
+        registers = self._registers(config["tiles"])
+        return self.build(config, self._blocks(config), registers, self._shared(config), volta=self.is_volta)
 
     def work(self, config: Config) -> list[Work]:
         dense, pieces, rows = self.workload, 2 * config["tiles"], int(self.workload.rows)
         rounds, row_tiles = ceil_div(dense.depth, config["team"] * 4 * self.vec), ceil_div(rows, 8)
-        weight_bytes = dense.depth * (16 / self.vec + 4 / dense.group)
+        weight_bytes = dense.depth * (16 / self.vec + bool(dense.weight_bits) * 4 / dense.group)
         sums = config["tiles"] * rows * (2 if self.is_volta else 0.5)
         work = Work(
             blocks=self._blocks(config),
@@ -77,13 +69,16 @@ class TensorGemv(Variant):
             cache_bytes=self._features(config) * weight_bytes + 2 * rows * dense.depth,
             # On a V100, float16 arithmetic takes the tensor cores' turns.
             tensor_fmas=rounds * pieces * self.vec * 8 * (row_tiles + self.is_volta),
-            instructions=80 + rounds * (20 + pieces * (12 + self.vec * (2 - self.is_volta))) + 5 * sums,
+            instructions=80
+            + rounds * (20 + pieces * (12 + self.vec * (2 - self.is_volta)))
+            + 5 * sums
+            + 9 * self.staging // config["threads"],
             load_store_cycles=rounds * (16 * pieces + self.vec / 8 * max(4, rows * self.vec / 16)) + 3 * sums,
             trips=rounds,
-            serial_trips=dense.bias or dense.residual,
+            serial_trips=(dense.bias or dense.residual) + bool(self.staging),
             # Nothing is left to load while the SM's warps work through their last round.
             tail_cycles=self._blocks(config) * config["threads"] / 32 / self.target.sms * pieces * self.vec,
-            barriers=1,
+            barriers=1 + 2 * bool(self.staging),
         )
         return [work]
 
@@ -98,4 +93,4 @@ class TensorGemv(Variant):
         return ceil_div(self.workload.weight[0], self._features(config))
 
     def _shared(self, config: Config) -> int:
-        return int(4 * config["team"] * int(self.workload.rows) * (self._features(config) + 2))
+        return self.shared_bytes(4 * config["team"] * int(self.workload.rows) * (self._features(config) + 2))
