@@ -189,7 +189,9 @@ def describe(result: Result, hot: int = 0) -> str:
 
 def programs(kernel: Kernel, cubin: bytes) -> Iterator[Program]:
     """Its launches, but for the clearing of counters."""
-    sizes = {buffer.name: buffer.nbytes for buffer in kernel.buffers}
+    # A block reads one of a projection's w0, w1 and w2, and stands for those that read the others.
+    alike = {name: re.sub(r"^(w|scales)\d$", r"\1", name) for name in (buffer.name for buffer in kernel.buffers)}
+    sizes = {name: sum(b.nbytes for b in kernel.buffers if alike[b.name] == kind) for name, kind in alike.items()}
     whole = re.search(r"WHOLE_TILES = (\d+)", kernel.source)
     for launch in (each for each in kernel.launches if not each.clears):
         is_tailed = whole and "partials" in launch.args

@@ -169,7 +169,8 @@ class Layer:
         result = Operand(self.output, value._replace(shape=self.workload(graph).output))
         result = result.transposed(TO_NCHW) if self.channels_last else result
         result = self.spread.applied(result, shape) if self.spread else result.reshaped(shape)
-        return {self.output: result} | self.derived
+        derived = {name: result._replace(changes=result.changes + each.changes) for name, each in self.derived.items()}
+        return {self.output: result} | derived
 
     def _axis_order(self, buffer: str) -> tuple[int, ...] | None:
         """How to permute the graph's tensor into the kernel's buffer, if they differ."""

@@ -63,7 +63,7 @@ class _Step:
         made = ProjectionLayer(layer.nodes, absorbed=layer.absorbed, made=layer.made, derived=layer.derived)
         made.parts, made.given, made.sources = layer.parts or [layer], given, sources
         made = self._with_norm(made, given) or made
-        return self._with_cache(made) or (made if layer.parts or "gain" in made.sources else None)
+        return self._with_cache(made) or made
 
     def _with_norm(self, layer: ProjectionLayer, given: Projection) -> ProjectionLayer | None:
         x = layer.head.inputs[0]

@@ -11,10 +11,20 @@ from gputune.templates.variant import Variant, min_blocks
 if TYPE_CHECKING:
     from gputune.templates.ops.dense.operator import Dense
 
+MOST_ROWS = 16
+
 
 class FewRows(Variant):
     workload: "Dense"
     takes_ranges = True
+
+    def applies(self) -> bool:
+        return self.workload.rows <= MOST_ROWS
+
+    @property
+    def has_rival(self) -> bool:
+        """Whether the main loop's variants serve the layer too."""
+        return self.workload.op == "dense"
 
     def shared_bytes(self, for_sums: int) -> int:
         staged = self.workload.staged_bytes

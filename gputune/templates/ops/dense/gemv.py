@@ -14,9 +14,6 @@ from gputune.templates.variant import Rule, widest
 class Gemv(FewRows):
     name = "gemv"
 
-    def applies(self) -> bool:
-        return self.workload.rows <= 16
-
     @property
     def x_vec(self) -> int:
         return widest(self.workload.depth, 16 // self.workload.itemsize)
@@ -50,7 +47,7 @@ class Gemv(FewRows):
     def default(self) -> Config | None:
         dense = self.workload
         if dense.rows > 4:
-            return None
+            return None if self.has_rival else {"threads": 128, "team": 32, "features": 4, "depth": 1}
         if dense.weight_bits:
             return {"threads": 128, "team": 32, "features": 4, "depth": 1}
         if self.staging:

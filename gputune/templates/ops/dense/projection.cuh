@@ -55,18 +55,23 @@ DEVICE index_t weight_row(index_t n) {
 #if NORMED
 #define GAIN_PARAM const scalar_t* __restrict__ gain,
 
+using InputPiece = Vec<scalar_t, 16 / sizeof(scalar_t)>;
+
+template <class Visit>
+DEVICE void for_own_pieces(Visit visit) {
+    constexpr int STEP = THREADS * InputPiece::SIZE;
+    _Pragma("unroll 8") for (int start = 0; start < K; start += STEP) {
+        const int k = start + threadIdx.x * InputPiece::SIZE;
+        visit(k, K % STEP == 0 || k < K);
+    }
+}
+
 // The block's own copy of the normalised inputs. It lies after the memory for the sums.
 DEVICE const scalar_t* normalised(const scalar_t* x, const scalar_t* gain, index_t rows) {
-    using Piece = Vec<scalar_t, 16 / sizeof(scalar_t)>;
-    constexpr int WARPS = THREADS / 32, STEP = THREADS * Piece::SIZE;
+    using Piece = InputPiece;
+    constexpr int WARPS = THREADS / 32;
     scalar_t* staged = reinterpret_cast<scalar_t*>(dynamic_shared() + STAGED_AT);
     float* squares = reinterpret_cast<float*>(staged + M * K);
-    const auto for_own_pieces = [&](auto visit) {
-        _Pragma("unroll 8") for (int start = 0; start < K; start += STEP) {
-            const int k = start + threadIdx.x * Piece::SIZE;
-            visit(k, K % STEP == 0 || k < K);
-        }
-    };
     // The gains wait where the results will lie, so that no load from DRAM is left for after the barrier.
     for (int m = 0; m < rows; ++m) {
         float sum = 0.0f;

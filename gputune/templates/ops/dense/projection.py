@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gputune.core.dtype import DTYPES, FLOAT16
+from gputune.core.dtype import DTYPES
 from gputune.core.errors import InputError, one_of
 from gputune.core.sampling import VALUES, Sampler, normal_values, positions
 from gputune.core.shapes import Shape, format_shape, whole_numbers
 from gputune.core.target import Target
 from gputune.core.workload import OUTPUT, Array, CheckInputs, CheckValues, Tolerance, VendorCall
+from gputune.templates.ops.dense.few_rows import MOST_ROWS
 from gputune.templates.ops.dense.gemv import Gemv
 from gputune.templates.ops.dense.operator import Dense
 from gputune.templates.ops.dense.tensor_gemv import TensorGemv
@@ -30,9 +31,8 @@ Read = Callable[[str, Array], Array]  # some rows of an input
 
 
 def most_rows(dtype: str, depth: int, is_normed: bool) -> int:
-    """Beyond 4, only the tensor cores keep up with the memory."""
-    most, row_bytes = 16 if dtype == FLOAT16.name and depth % 8 == 0 else 4, depth * DTYPES[dtype].itemsize
-    return (0 if row_bytes % 16 else min(most, STAGED_BYTES // row_bytes)) if is_normed else most
+    row_bytes = depth * DTYPES[dtype].itemsize
+    return (0 if row_bytes % 16 else min(MOST_ROWS, STAGED_BYTES // row_bytes)) if is_normed else MOST_ROWS
 
 
 def _of_no_part(by_buffer: Mapping[str, Any]) -> dict[str, Any]:

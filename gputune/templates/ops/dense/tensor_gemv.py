@@ -16,10 +16,9 @@ class TensorGemv(FewRows):
     name = "tensor_gemv"
 
     def applies(self) -> bool:
-        """For plain weights, the main loop serves too, but it has no projections."""
         dense = self.workload
-        is_needed = bool(dense.weight_bits) or dense.op == "projection"
-        return is_needed and dense.element is FLOAT16 and dense.rows <= 16 and dense.depth % 8 == 0
+        is_needed = bool(dense.weight_bits) or not self.has_rival
+        return is_needed and dense.element is FLOAT16 and dense.depth % 8 == 0 and super().applies()
 
     @property
     def is_volta(self) -> bool:
