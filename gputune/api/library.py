@@ -160,6 +160,17 @@ class Library(Operators):
         options = {"compare": compare, "freeze": freeze, "weight_bits": weight_bits, "group": group}
         return patch(self, module, example_inputs, options | {"precision": precision})
 
+    def load_pretrained(self, source: PathLike, *, dtype: Any = None, revision: str | None = None) -> Any:
+        """A patched Hugging Face causal language model, from a folder or a name on the hub: plain, GPTQ or AWQ.
+
+        `dtype` is by default the checkpoint's, and float16 if that is quantized. `revision` is a branch, tag or commit.
+        """
+        try:
+            from gputune.integrations.pretrained.model import load_model
+        except ImportError as error:
+            raise Error(f"load_pretrained needs: pip install 'transformers>=5.2' psutil torch ({error})") from error
+        return self.patch(load_model(source, dtype, revision, self._loader.gpu))
+
     def model(
         self,
         path: PathLike | None = None,

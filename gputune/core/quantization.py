@@ -30,14 +30,14 @@ def packed_shapes(weight: Shape, bits: int, group: int) -> tuple[Shape, Shape]:
 def pack(codes: Array, bits: int) -> Array:
     """Neighbours lie 16 bits apart in their word, so that one mask makes a pair of halves."""
     padded = np.pad(codes.astype(np.uint32), ((0, 0), (0, -codes.shape[1] % ROW_MULTIPLE)))
-    words = np.bitwise_or.reduce(padded.reshape(len(codes), -1, 32 // bits) << _shifts(bits), axis=2)
+    words = np.bitwise_or.reduce(padded.reshape(len(codes), -1, 32 // bits) << shifts(bits), axis=2)
     return np.ascontiguousarray(words, "<u4").view(np.uint8)
 
 
 def dequantize(packed: Array, scales: Array, bits: int, group: int, depth: int) -> Array:
     """In the dtype of the scales, rounded once."""
     words = np.ascontiguousarray(packed, np.uint8).view("<u4")
-    codes = (words[..., None] >> _shifts(bits) & 2**bits - 1).reshape(len(words), -1)[:, :depth]
+    codes = (words[..., None] >> shifts(bits) & 2**bits - 1).reshape(len(words), -1)[:, :depth]
     exact = np.float64 if scales.dtype == np.float64 else np.float32
     scale, zero = (scales[..., part].astype(exact)[:, np.arange(depth) // group] for part in (0, 1))
     return np.asarray((codes.astype(exact) - zero) * scale, scales.dtype)
@@ -61,6 +61,7 @@ def quantize(weight: Array, dtype: str, bits: int, group: int) -> tuple[Array, A
     return pack(codes, bits), np.stack([scale, zero], axis=2).astype(dtype)
 
 
-def _shifts(bits: int) -> Array:
+def shifts(bits: int) -> Array:
+    """The bit at which each code of a word starts."""
     index = np.arange(32 // bits, dtype=np.uint32)
     return index // 2 * np.uint32(bits) + index % 2 * 16
