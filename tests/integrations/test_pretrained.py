@@ -184,7 +184,7 @@ def test_packing_in_pytorch_pads_as_numpy_does(bits):
 
 
 def test_a_name_downloads_only_the_files_that_are_read_from_its_revision(monkeypatch, folder, tmp_path):
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, ignore_patterns):
         assert (name, revision) == ("owner/name", "gptq-4bit")
         for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
             shutil.copy(path, cache)

@@ -18,7 +18,7 @@ PIECE = 2**20  # elements that are converted at a time
 
 
 class Files:
-    """From the hub, only those that are asked for get downloaded."""
+    """From the hub, it downloads the settings at once, and weights only when they are asked for."""
 
     def __init__(self, source: PathLike, revision: str | None) -> None:
         self.folder = typed_path("the checkpoint", source)
@@ -27,13 +27,18 @@ class Files:
             raise InputError(f"{source} is a file; give the folder that holds config.json and the safetensors files")
         if self._name is None and revision is not None:
             raise InputError(f"revision is for a model on the hub, and {source} is a folder")
+        self.download()
+
+    def download(self, *patterns: str) -> None:
+        if self._name is None:
+            return
+        wanted = {"allow_patterns": ["*config.json", "*.safetensors.index.json", *patterns], "ignore_patterns": "*/*"}
+        try:
+            self.folder = Path(snapshot_download(self._name, revision=self._revision, **wanted))
+        except Exception as error:  # the hub's and its HTTP client's, which share no base
+            raise InputError(f"{self._name} is no folder, and the hub did not give it: {error}") from error
 
     def find(self, *patterns: str) -> list[Path]:
-        if self._name is not None:
-            try:
-                self.folder = Path(snapshot_download(self._name, revision=self._revision, allow_patterns=[*patterns]))
-            except Exception as error:  # the hub's and its HTTP client's, which share no base
-                raise InputError(f"{self._name} is no folder, and the hub did not give it: {error}") from error
         return [path for pattern in patterns for path in sorted(self.folder.glob(pattern))]
 
 
@@ -91,6 +96,8 @@ def pieces(shape: Shape) -> list[Any]:
 def _shards(files: Files) -> list[Path]:
     """AutoGPTQ puts its settings in the name, as in gptq_model-4bit-128g.safetensors."""
     for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"):
+        if pattern.endswith(".safetensors"):
+            files.download(pattern)
         if found := files.find(pattern):
             break
     else:
@@ -104,7 +111,7 @@ def _shards(files: Files) -> list[Path]:
     for name in (names := sorted({str(name) for name in places.values()})):
         if Path(name).name != name or Path(name).suffix != ".safetensors":
             raise InputError(f"{found[0]} names {shown(name)}, which is no safetensors file of the same folder")
-    files.find(*names)
+    files.download(*names)
     return [files.folder / name for name in names]
 
 
