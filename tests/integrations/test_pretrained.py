@@ -113,7 +113,8 @@ def test_the_patched_model_generates_what_pytorch_does(name):
     fast, options = gt.load(None, "offline").load_pretrained(DATA / name), {"max_new_tokens": 3, "do_sample": False}
     ids = torch.tensor(IDS)
     assert torch.equal(fast.generate(ids, **options), unpatched(DATA / name).generate(ids, **options))
-    assert fast.gputune_layers
+    bits = [getattr(layer.workload, "weight_bits", None) for layer in fast.gputune_layers]
+    assert {layer.bits for layer in packed_layers(fast).values()} == set(bits) - {None}
 
 
 @pytest.mark.parametrize(
