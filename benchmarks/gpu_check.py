@@ -39,6 +39,7 @@ TESTS = {
     "split-k": (90, "templates/test_same_bits.py"),
     "generated": (120, "plan/test_generated.py", "runtime/test_model_ranges.py"),
     "regions": (120, "integrations/test_regions.py", "integrations/test_torch_compile.py"),
+    "decoders": (90, "integrations/test_decoders.py", "integrations/test_pretrained.py"),
     "own-kernels": (180, "templates/test_source_kernel.py", "backend/test_ordinary_cuda.py"),
 }
 
@@ -79,14 +80,13 @@ def short_steps(folder: Path, source: str, small: bool = False) -> dict[str, Ste
         **briefly("dearest-32-float16", 70, 24),
         **briefly("dense-bfloat16", 40, 32),
         **briefly("dense-split", 40, 32),
-        **briefly("dense-tf32", 40, 32),
         "tune": Step(130, [*GPUTUNE, "tune", *given, "--time", 120]),
         "bench": Step(90, [*GPUTUNE, "bench", *given], "tune"),
         "export": Step(40, [*GPUTUNE, "export", records, "-o", kernels, "--measured-only"], "bench"),
         "patch": Step(80, script("gpu.patched_resnet50", "--records", kernels, *size), "export"),
         "first-use": Step(80, script("gpu.first_use", "--source", source)),
         "doctor": Step(30, [*GPUTUNE, "doctor"]),
-        "bert": Step(110, script("gpu.patched_bert", "--records", records, "--seconds", 50, *size)),
+        "decoder": Step(150, script("gpu.patched_decoder", "--records", records, *size)),
     }
 
 
@@ -104,6 +104,8 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
         }
 
     found = {
+        "bert": Step(110, script("gpu.patched_bert", *records, "--seconds", 50)),
+        **row("dense-tf32", path, 40, 40, "--trials", 32),
         **main_job(1),
         "compiled-resnet50": Step(240, script("gpu.patched_resnet50", *records, "--compile"), "tuning-1"),
         **({} if Path(source).suffix else main_job(32)),
@@ -118,7 +120,7 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
         **row("copy-decode", path, 60, 15),
         **row("copy-norms", path, 90, 15),
         **row("4-bit", path, 60, 20),
-        "decoder": Step(400, script("gpu.patched_decoder", *records, "--seconds", 120)),
+        "tuned-decoder": Step(450, script("gpu.patched_decoder", *records, "--seconds", 60)),
         **{
             f"c-{name}": Step(400, script("gpu.exported_on_gpu", name, *records, "--seconds", 120))
             for name in ("resnet50", "bert")

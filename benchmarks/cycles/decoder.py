@@ -66,7 +66,10 @@ def tuned(workload: Any, past: int) -> tuple[float, int, int]:
     needed = sum(size for name, size in sizes.items() if name.rstrip("012") in ("w", "scales", "gain", "k", "v"))
     seconds = seconds_of(kernel) + wait
     knobs = " ".join(f"{knob}={value}" for knob, value in config.items())
-    print(f"| {workload.describe()} | {1e6 * seconds:.1f} | {needed / seconds / V100.bandwidth:.0%} | {knobs} |", flush=True)
+    print(
+        f"| {workload.describe()} | {1e6 * seconds:.1f} | {needed / seconds / V100.bandwidth:.0%} | {knobs} |",
+        flush=True,
+    )
     return seconds, needed, sum(sizes.values())
 
 

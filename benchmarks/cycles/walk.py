@@ -306,6 +306,7 @@ class Walk:
                 self.passes[key] = [(shared_passes(*warp, one.width, one.op == "LDS"), 0, 0) for warp in warps]
             self.accesses[len(self.steps) - 1] = self.passes[key]
             return
+        self.unknown |= {one.op} & {"LD", "ST"}  # of generic addresses
         for lanes, active in zip(address.reshape(-1, 32), self.on.reshape(-1, 32), strict=True):
             sectors = set((lanes[active] // 32).tolist())
             buffer = min(sectors, default=0) >> 31

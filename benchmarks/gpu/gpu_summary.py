@@ -23,6 +23,14 @@ def kernels_right(output: dict[str, Any]) -> str:
     return f"{output['right']} of {output['planned']}" + f"; not {', '.join(failed)}" * bool(failed)
 
 
+def tokens(output: dict[str, Any]) -> str:
+    return "; ".join(
+        f"{name}: {each['tokens_a_second'] / each['eager']:.2f}× ({each['tokens_a_second']:.0f} a second, "
+        f"{each['bandwidth']:.0%} of the bandwidth{'' if each['agrees'] else ', OTHER TOKENS'})"
+        for name, each in output["models"].items()
+    )
+
+
 def ratios(output: dict[str, Any]) -> str:
     """Of a bench, or of a row of against_vendor.py."""
     if "absent" in output:
@@ -113,11 +121,9 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
             (f"{name} patched on live weights", "eager PyTorch", "1.0×", measured(step, over("eager", ours="live")))
             for name, step in (("resnet50", "patch"), ("BERT-base", "bert"))
         ),
-        (
-            "a patched decoder's tokens",
-            "eager PyTorch",
-            "2× on a V100, 1.5× on Hopper",
-            measured("decoder", over("eager")),
+        *(
+            (f"a decoder's tokens, {kernels}", "eager PyTorch", "5× at 135M, 1.3× at 8B", measured(step, tokens))
+            for kernels, step in (("on default kernels", "decoder"), ("tuned", "tuned-decoder"))
         ),
         (
             "any size within a range",

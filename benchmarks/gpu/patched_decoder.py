@@ -1,88 +1,96 @@
-"""On a GPU: a decoder of SmolLM2-135M's sizes with random float16 weights, tuned on what it ran, against eager PyTorch.
+"""On a GPU: the tokens a second of `generate()` at batch 1, beside eager PyTorch's, and their share of the bandwidth.
 
-Prints the seconds for each new token at batch 1, as JSON.
+It runs SmolLM2-135M, with its published weights if they can be had, and then random weights of Llama-3-8B's sizes, in
+float16 and in 4 bits. Eager PyTorch always runs float16. After each it prints all the figures so far, as JSON.
 """
 
 import argparse
+import contextlib
+import importlib.util
 import json
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn import functional
 
 import gputune as gt
+from benchmarks.gpu.llama import LLAMA_8B, SMOL_135M, Sizes, pack_randomly, random_llama
+from gputune.backend.gpu import Gpu
 
-WIDTH, HEAD, KEY_HEADS, HIDDEN, LAYERS, WORDS = 576, 64, 3, 1536, 30, 49152
-PROMPT, NEW = 32, 128
-
-
-def rotated(x: Any, cos: Any, sin: Any) -> Any:
-    first, second = x.chunk(2, -1)
-    return x * cos + torch.cat([-second, first], -1) * sin
+PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, NEW = 32, 64
+AGREEING = 4  # tokens. Later ones may part ways at a near tie
 
 
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.first, self.second = nn.RMSNorm(WIDTH, 1e-5), nn.RMSNorm(WIDTH, 1e-5)
-        sizes = (WIDTH, KEY_HEADS * HEAD, KEY_HEADS * HEAD, WIDTH, HIDDEN, HIDDEN)
-        self.q, self.k, self.v, self.output, self.gate, self.up = (nn.Linear(WIDTH, size, False) for size in sizes)
-        self.down = nn.Linear(HIDDEN, WIDTH, False)
-
-    def forward(self, x: Any, angles: tuple[Any, Any], past: Any) -> tuple[Any, Any]:
-        y = self.first(x)
-        q, k, v = (part(y).unflatten(-1, (-1, HEAD)).transpose(1, 2) for part in (self.q, self.k, self.v))
-        q, k = rotated(q, *angles), rotated(k, *angles)
-        if past is not None:
-            k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=past is None, enable_gqa=True)
-        y = self.second(x := x + self.output(y.transpose(1, 2).flatten(2)))
-        return x + self.down(functional.silu(self.gate(y)) * self.up(y)), (k, v)
+def timed(model: Any, ids: Any, new: int) -> tuple[float, Any]:
+    """The seconds for one more token, without the prompt's; and the tokens."""
+    times = []
+    for count in (new, new // 4, new):  # the first compiles
+        started = time.perf_counter()
+        tokens = model.generate(ids, max_new_tokens=count, min_new_tokens=count, do_sample=False).cpu()
+        times.append(time.perf_counter() - started)
+    return (times[2] - times[1]) / (new - new // 4), tokens
 
 
-class Decoder(nn.Module):
-    def __init__(self, layers: int) -> None:
-        super().__init__()
-        self.embed, self.norm, self.head = nn.Embedding(WORDS, WIDTH), nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WORDS, False)
-        self.blocks = nn.ModuleList(Block() for _ in range(layers))
-
-    def forward(self, ids: Any, positions: Any, cache: list[Any]) -> tuple[Any, list[Any]]:
-        x, kept = self.embed(ids), []
-        angles = (positions[:, None] * 1e5 ** -torch.linspace(0, 1, HEAD // 2, device=ids.device)).repeat(1, 2)
-        turns = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        for block, past in zip(self.blocks, cache, strict=True):
-            x, present = block(x, turns, past)
-            kept.append(present)
-        return self.head(self.norm(x[:, -1:])), kept
+def bytes_of_a_token(model: Any, sizes: Sizes, length: int) -> int:
+    """Of its weights, without the embedding's table, and of its cache."""
+    weights = sum(each.nbytes for name, each in model.state_dict().items() if "embed_tokens" not in name)
+    key_width = sizes.hidden_size // sizes.num_attention_heads * sizes.num_key_value_heads
+    return int(weights + 4 * length * key_width * sizes.num_hidden_layers)
 
 
-def generate(module: Any, ids: Any, count: int) -> Any:
-    """The last logits, after tokens that are fixed, so that every module does the same work."""
-    logits, cache = module(ids, torch.arange(ids.shape[1], device=ids.device), [None] * len(module.blocks))
-    for position in torch.arange(ids.shape[1], ids.shape[1] + count, device=ids.device)[:, None]:
-        logits, cache = module(ids[:, :1].clone(), position.clone(), cache)
-    return logits.float().cpu()
+def smol(sizes: Sizes, device: Any, from_transformers: bool) -> tuple[str, Any]:
+    if from_transformers and sizes == SMOL_135M:
+        from transformers import AutoModelForCausalLM
+
+        with contextlib.suppress(OSError):
+            return "SmolLM2-135M", AutoModelForCausalLM.from_pretrained(PUBLISHED, dtype=torch.float16).to(device)
+    return "SmolLM2-135M's sizes", random_llama(sizes, device, from_transformers)
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=Path, required=True)
-    parser.add_argument("--seconds", type=float, default=300, help="of tuning")
-    arguments = parser.parse_args()
-    module, ids = Decoder(LAYERS).half().cuda().eval(), torch.randint(WORDS, (1, PROMPT), device="cuda")
-    generate(probe := gt.load(None, "cuda").patch(module, compare=False), ids, NEW)
-    gt.tune(gt.load_tasks(probe), arguments.records, time_limit=arguments.seconds, runner="cuda")
-    times, expected = {}, generate(module, ids, NEW)
-    for name, candidate in {"patched": gt.load(arguments.records, "cuda").patch(module), "eager": module}.items():
-        torch.testing.assert_close(generate(candidate, ids, NEW), expected, rtol=0, atol=0.05)
-        started = time.perf_counter()
-        generate(candidate, ids, NEW)
-        times[name] = {"called plainly": (time.perf_counter() - started) / NEW}
-    print(json.dumps(times))
+    parser.add_argument("--seconds", type=float, default=0, help="of tuning for each model; with 0, defaults run")
+    parser.add_argument("--small", action="store_true", help="narrow models, for the stand-in")
+    parser.add_argument("--plain", action="store_true", help="do without transformers, even if it is installed")
+    arguments, gpu, figures = parser.parse_args(), Gpu(), {}
+    device, target = gpu.torch_device(torch), gpu.info.target
+    from_transformers = bool(importlib.util.find_spec("transformers")) and not arguments.plain
+    ids, new = torch.arange(PROMPT, device=device)[None], 8 if arguments.small else NEW
+
+    def measure(name: str, model: Any, sizes: Sizes, eager: float | None = None) -> float:
+        def patched() -> Any:
+            return gt.load(arguments.records if arguments.records.exists() else None, "cuda").patch(
+                model, compare=False
+            )
+
+        if arguments.seconds:
+            timed(probe := patched(), ids, new)
+            tasks = [task for task in gt.load_tasks(probe) if task.workload.free_sizes().get("rows", 1) == 1]
+            gt.tune(tasks, arguments.records, time_limit=arguments.seconds, runner="cuda")
+        seconds, tokens = timed(patched(), ids, new)
+        expected = model.generate(ids, max_new_tokens=AGREEING, min_new_tokens=AGREEING, do_sample=False).cpu()
+        eager = eager or timed(model, ids, new)[0]
+        figures[name] = {
+            "tokens_a_second": 1 / seconds,
+            "eager": 1 / eager,
+            "bandwidth": bytes_of_a_token(model, sizes, PROMPT + new // 2) / seconds / target.bandwidth,
+            "agrees": torch.equal(tokens[:, : PROMPT + AGREEING], expected),
+        }
+        print(json.dumps({"models": figures, "transformers": from_transformers}), flush=True)
+        return eager
+
+    # A GPU of 16 GB holds half of the blocks.
+    large = LLAMA_8B._replace(num_hidden_layers=32 if target.memory_bytes > 20e9 else 16)
+    small, large = (Sizes(64, 96, 1, 4, 2, 96),) * 2 if arguments.small else (SMOL_135M, large)
+    measure(*smol(small, device, from_transformers), small)
+    name, model = f"{large.num_hidden_layers} blocks of 8B's sizes", random_llama(large, device, from_transformers)
+    eager = measure(name, model, large)
+    pack_randomly(model)
+    measure(f"{name}, 4 bits", model, large, eager)
 
 
 if __name__ == "__main__":

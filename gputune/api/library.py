@@ -119,6 +119,8 @@ class Library(Operators):
         """
         workload = self._loader.catalog.named(workload) if isinstance(workload, str) else workload
         workload, fixed = _workload(workload), {name: array for name, array in fixed.items() if array is not None}
+        if isinstance(workload, Workload) and workload.in_place:
+            raise InputError(f"{workload.describe()} writes to a cache, so it runs only as part of a model")
         if isinstance(packed := fixed.get("w"), Quantized):
             if (packed.bits, packed.group) != (
                 getattr(workload, "weight_bits", None),

@@ -16,7 +16,7 @@ from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops.attention import Attention
 from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.conv2d import Conv2d
-from gputune.templates.ops.dense import Dense
+from gputune.templates.ops.dense import Dense, Projection
 from gputune.templates.ops.matmul import Matmul
 from gputune.templates.ops.norm import Norm
 from gputune.templates.ops.pool2d import Pool2d
@@ -60,6 +60,9 @@ def _layers(dtype: str, precision: str | None) -> Iterator[Workload]:
         return
     yield Dense((7, 264), (37, 264), dtype, weight_bits=4, group=32)
     yield Dense((Range(1, 5), 200), (24, 200), dtype, bias=True, gated=True, weight_bits=8, group=24)
+    step: dict[str, Any] = {"weight_parts": (48, 24, 24), "cache_shape": (2, Range(2, 9), 12), "rotates": True}
+    yield Projection((3, 264), (96, 264), dtype, bias=True, eps=1e-5, **step)
+    yield Projection((2, 72), (74, 72), dtype, activation="silu", gated=True, weight_bits=4, weight_parts=(37, 37))
     yield BroadcastAdd((3, 7, 40), (7, 1), dtype, "relu")
     yield BroadcastAdd((Range(1, 9), 5, 24), (24,), dtype)
     yield Pool2d((2, 5, 13, 16), 3, 2, 1, dtype=dtype)
@@ -67,6 +70,7 @@ def _layers(dtype: str, precision: str | None) -> Iterator[Workload]:
     yield Attention((1, 2, 67, 40), (1, 2, 67, 40), causal=True, dtype=dtype, layout="joined")
     yield Attention((2, 4, 3, 64), (2, 2, 130, 64), mask=(2, 1, 3, 130), dtype=dtype, layout="rows", merged=True)
     yield Attention((1, 2, Range(1, 4), 22), (1, 1, Range(1, 70), 22), dtype=dtype)
+    yield Attention((1, 2, 1, 16), (1, 1, 130, 16), mask=(130,), dtype=dtype, reads_length=True)
     yield Norm((37, 776), "layer", dtype, residual=True)
     yield Norm((Range(1, 5), 2056), "rms", dtype)
     yield Norm((3, 131), "softmax", dtype)

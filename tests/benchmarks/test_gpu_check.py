@@ -28,8 +28,8 @@ def test_the_short_part_takes_20_minutes_in_three_calls(tmp_path):
         calls[-1] += step.seconds
     assert len(calls) == 3 and sum(calls) + 3 * gpu_check.CLOSING_SECONDS <= 20 * 60
     first, *rest = steps
-    assert first == "doctor-kernels" and all("--rows" in steps[name].arguments for name in rest[:9])
-    assert rest[9:14] == ["tune", "bench", "export", "patch", "first-use"]
+    assert first == "doctor-kernels" and all("--rows" in steps[name].arguments for name in rest[:8])
+    assert rest[8:13] == ["tune", "bench", "export", "patch", "first-use"]
 
 
 def test_each_step_fits_a_call_and_its_files_exist(tmp_path):

@@ -25,6 +25,8 @@ VARIANTS = [
     ("broadcast_add", "elementwise"),
     ("broadcast_add", "ranged"),
     ("pool2d", "teams"),
+    ("projection", "gemv"),
+    ("projection", "tensor_gemv"),
     *(("matmul", name) for name in ("simt", "wmma", "volta", "mma")),
     *(("attention", name) for name in draws_attention.VARIANTS),
     *(("norm", name) for name in draws_norm.VARIANTS),
@@ -56,6 +58,8 @@ def draw_workload(rng, op, variant):
         return gt.BroadcastAdd(a, b[rng.randrange(len(b) + 1) // 2 :], dtype, activation)
     if op == "pool2d":
         return draw_pool(rng, dtype)
+    if op == "projection":
+        return draw_projection(rng, variant, epilogue)
     if variant == "tensor_gemv":
         depth, form = 8 * rng.choice(SIZES), {"weight_bits": rng.choice((4, 8)), "group": rng.choice((8, 24, 32, 128))}
         return gt.Dense((rng.randint(1, 16), depth), (rng.choice(SIZES), depth), **epilogue, **form)
@@ -86,6 +90,21 @@ def draw_workload(rng, op, variant):
         filter_shape(layout, groups * filters, channels, window),
     )
     return gt.Conv2d(x, w, stride, padding, dilation, groups, layout, **epilogue)
+
+
+def draw_projection(rng, variant, form):
+    form["eps"] = rng.choice((None, 1e-5, 0.5))
+    depth = rng.choice((*SIZES, 125)) * (8 if form["eps"] or variant == "tensor_gemv" else 1)
+    form |= {"weight_bits": rng.choice((4, 8)), "group": rng.choice((8, 24, 128))} if rng.random() < 0.4 else {}
+    parts = [rng.choice(SIZES) for _ in range(rng.randint(1, 3))]
+    if rng.random() < 0.5:
+        heads, size = rng.randint(1, 3), rng.choice((2, 6, 16, 40))
+        parts = [rng.randint(1, 3) * heads * size, heads * size, heads * size]
+        form |= {"cache_shape": (heads, rng.choice(SIZES), size), "rotates": rng.random() < 0.7}
+        form |= {"residual": False, "activation": None}
+    elif rng.random() < 0.5:
+        parts, form = parts[:1] * 2, form | {"gated": True, "residual": False}
+    return gt.Projection((rng.choice((1, 1, 2, 3, 8)), depth), (sum(parts), depth), weight_parts=parts, **form)
 
 
 def draw_matmul(rng, dtype, precision):

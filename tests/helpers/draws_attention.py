@@ -28,4 +28,5 @@ def draw(rng, variant):
         scale=rng.choice((None, None, None, None, 1.0, -0.3, 0.0)),
         layout=layout,
         merged=rng.random() < 0.5,
+        reads_length=bool(mask) and layout != "joined" and sum(scores) % 2 == 0,
     )

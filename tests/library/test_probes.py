@@ -32,6 +32,10 @@ def test_a_sample_is_part_of_the_reference(op, variant):
         whole = Workload.sample(workload, sampler)[1].reshape(-1)
         assert {0, whole.size - 1} <= set(places) and len(set(places)) == len(places), workload
         np.testing.assert_allclose(expected, whole[places], rtol=1e-9, atol=1e-12, err_msg=str(workload))
+        changes = workload.changes({name: sampler.whole(name, shape) for name, shape in workload.input_shapes.items()})
+        for name, cache in changes.items():
+            places, expected = workload.samples(sampler)[name]
+            assert places.size and np.allclose(expected, cache.flat[places], rtol=1e-9, atol=1e-12), workload
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_the_contract(op, variant):
     assert type(workload) is OPERATORS[op] is getattr(gt, type(workload).__name__) and config["variant"] == variant
     assert workload_from_dict(json.loads(json.dumps(workload.to_dict()))) == workload
     assert workload.name.isidentifier() and workload.describe().startswith(op) and min(workload.sizes()) > 0
-    assert {b.name: b.shape for b in kernel.buffers if b.role in ("input", "output")} == workload.shapes
+    assert {b.name: b.shape for b in kernel.buffers if b.role in ("input", "output", "inout")} == workload.shapes
     assert operator.default() in operator.space() and operator.estimate(config) >= operator.roofline() > 0
     assert len(operator.work(config)) == len(kernel.computing)
     assert f"{variant}=" in operator.fingerprint and operator.smaller()[0].problem(config) is None
@@ -60,7 +60,7 @@ def assert_vendor_agrees(workload, case):
     torch = pytest.importorskip("torch")
 
     def tensor(name, array):
-        numbers = array if array.dtype == bool else array.astype(float)
+        numbers = array if array.dtype.kind in "bi" else array.astype(float)
         return torch.from_numpy(numbers).permute(workload.pytorch_axes(name) or tuple(range(array.ndim)))
 
     calls = [call for label, call in workload.vendor_calls(torch) if "cudnn" not in label]

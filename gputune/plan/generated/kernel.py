@@ -143,7 +143,9 @@ class Generator:
         dtypes = {part.storage: part.dtype for part in parts(tensor)}
         inputs = {name: storage for storage, (name, _) in code.parameters.items() if storage.pool != "zeroed"}
         # Within a range of sizes, the highest may together overflow a cache.
-        at = (lambda size: ends(size)[0]) if tensor.place and not self._scope.keeps_guards else hinted
+        at: Callable[[Dim], int] = (
+            (lambda size: ends(size)[0]) if tensor.place and not self._scope.keeps_guards else hinted
+        )
         return Signature(
             dtypes={name: dtypes[storage] for name, storage in inputs.items()} | {"y": tensor.dtype},
             tables={

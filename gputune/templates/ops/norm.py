@@ -29,7 +29,8 @@ LENGTH_PERIOD = 2**16  # more than any team's registers hold
 
 def checked_eps(eps: Any) -> float:
     """As a float32 has it, so that every reader gives the same."""
-    if isinstance(eps, bool) or not isinstance(eps, numbers.Real) or not (eps == 0 or 1e-37 <= eps <= 1e37):
+    is_number = isinstance(eps, numbers.Real) and not isinstance(eps, bool)
+    if not is_number or not (eps == 0 or 1e-37 <= eps <= 1e37):
         raise InputError(f"eps must be 0, or a number from 1e-37 to 1e37, not {shown(eps)}")
     return float(f"{abs(float(eps)):.6g}")
 

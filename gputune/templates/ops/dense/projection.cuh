@@ -2,8 +2,15 @@
 // and after it the rotary embedding and the write to the cache.
 #include "cores/epilogue.cuh"
 
+template <class T>
+DEVICE T* either(bool is_first, T* first, T* second) { return is_first ? first : second; }
+
 #if QUANTIZED
 #include "cores/quantized.cuh"
+// Pointer by pointer, or the compiler forgets that they are to global memory.
+DEVICE PackedWeights either(bool is_first, PackedWeights first, PackedWeights second) {
+    return {either(is_first, first.codes, second.codes), either(is_first, first.scales, second.scales)};
+}
 #define WEIGHT_OF(part) const unsigned char* __restrict__ w##part, const scalar_t* __restrict__ scales##part,
 #define SOURCE_OF(part) PackedWeights{w##part, scales##part}
 #else
@@ -28,7 +35,7 @@ struct Parts {
     DEVICE Pointer of(index_t& row) const {
         const bool is_third = THIRD < N && row >= THIRD, is_later = SECOND < N && row >= SECOND;
         row -= is_third ? THIRD : is_later ? SECOND : 0;
-        return is_third ? third : is_later ? second : first;
+        return either(is_third, third, either(is_later, second, first));
     }
 };
 

@@ -35,6 +35,10 @@ def most_rows(dtype: str, depth: int, is_normed: bool) -> int:
     return (0 if row_bytes % 16 else min(MOST_ROWS, STAGED_BYTES // row_bytes)) if is_normed else MOST_ROWS
 
 
+def _reading(inputs: Mapping[str, Array]) -> Read:
+    return lambda name, rows: inputs[name] if len(rows) == len(inputs[name]) else inputs[name][rows]
+
+
 def _of_no_part(by_buffer: Mapping[str, Any]) -> dict[str, Any]:
     return {name: each for name, each in by_buffer.items() if not name[-1].isdigit()}
 
@@ -137,12 +141,12 @@ class Projection(Dense):
         return [TensorGemv(self, target), Gemv(self, target)]
 
     def reference(self, inputs: Mapping[str, Array]) -> Array:
-        return self._columns(lambda name, rows: inputs[name][rows], np.arange(self.weight[0]))[:, : self.output[1]]
+        return self._columns(_reading(inputs), np.arange(self.weight[0]))[:, : self.output[1]]
 
     def changes(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         found = {name: inputs[name].copy() for name in self.in_place}
         if found:
-            written = self._written(lambda name, rows: inputs[name][rows], np.arange(self.parts[0], self.weight[0]))
+            written = self._written(_reading(inputs), np.arange(self.parts[0], self.weight[0]))
             for name, cache in found.items():
                 np.put(cache, *written[name])
         return found
@@ -156,7 +160,7 @@ class Projection(Dense):
 
         chosen = sampler.choose(self.features, 2 * self.depth)
         if self.cache_shape:
-            lines = np.union1d(chosen, self.parts[:1])
+            lines = np.union1d(chosen, [self.parts[0] - 1, self.parts[0]])
             return self._written(read, np.union1d(lines, self._partners(lines)))
         lines = np.concatenate([chosen, self.features + chosen]) if self.gated else chosen
         return {OUTPUT: (positions(self.output, np.arange(self.rows), chosen), self._columns(read, lines))}
@@ -180,8 +184,8 @@ class Projection(Dense):
             x = x / np.sqrt((x**2).mean(1, keepdims=True) + self.eps) * read("gain", np.arange(self.depth))
             inputs["x"] = x.astype(self.dtype).astype(x.dtype)
         for key in self.dense.input_shapes.keys() & OF_EACH_PART:
-            parts = enumerate(self._by_part(lines))
-            inputs[key] = np.concatenate([read(f"{key}{number}", own) for number, (_, own) in parts])
+            parts = [read(f"{key}{number}", own) for number, (_, own) in enumerate(self._by_part(lines))]
+            inputs[key] = np.concatenate(parts) if parts[1:] else parts[0]
         sums = self.dense.reference(inputs | ({"residual": read("residual", rows)[:, lines]} if self.residual else {}))
         if not self.rotates:
             return sums
