@@ -1,4 +1,4 @@
-"""Decoders with random weights: transformers' Llama, or where that is not installed, the same model in plain PyTorch."""
+"""Decoders with random weights: transformers' Llama, or without that package, the same model in plain PyTorch."""
 
 from typing import Any, NamedTuple
 

@@ -5,15 +5,17 @@ no time. Ours take the GPU path over the stand-in, whose driver here accepts eac
 """
 
 import gc
+import itertools
 import statistics
 import tempfile
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import gputune as gt
 from benchmarks.gpu import standin
@@ -23,18 +25,15 @@ TOKENS, WARM_UP = 60, 10
 
 def llama(width: int, layers: int) -> Any:
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=96, num_hidden_layers=layers, **sizes)).eval()
+    return LlamaForCausalLM(LlamaConfig(vocab_size=96, num_hidden_layers=layers, eos_token_id=None, **sizes)).eval()
 
 
 def token_seconds(model: Any) -> float:
-    """The median, while the cache grows."""
-    cache, ids, times = DynamicCache(), torch.ones(1, 4, dtype=torch.long), []
-    for _ in range(TOKENS):
-        started = time.perf_counter()
-        model(ids, past_key_values=cache)
-        times.append(time.perf_counter() - started)
-        ids = torch.ones(1, 1, dtype=torch.long)
-    return statistics.median(times[WARM_UP:])
+    """The median within `generate()`, whose own work counts too."""
+    stamps: list[float] = []
+    streamer = SimpleNamespace(put=lambda _: stamps.append(time.perf_counter()), end=lambda: None)
+    model.generate(torch.ones(1, 4, dtype=torch.long), max_new_tokens=TOKENS, do_sample=False, streamer=streamer)
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(stamps[WARM_UP:]))
 
 
 def tensor_bytes() -> int:
@@ -61,8 +60,7 @@ def main() -> None:
             )
             print(f"memory with freeze={freeze}, over the model's: {tensor_bytes() / own:.3f}")
         fast = lib.patch(model := llama(32, 32), compare=False)
-        for _ in range(2):  # Dynamo traces again for a size that has varied
-            token_seconds(fast)
+        token_seconds(fast)
         torch.Tensor.data_ptr = address_of  # without the stand-in's bookkeeping
         pairs = [(token_seconds(fast), token_seconds(model)) for _ in range(3)]
         ours, eager = map(min, zip(*pairs, strict=True))

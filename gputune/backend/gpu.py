@@ -204,7 +204,7 @@ class Gpu(Device):
             source = arrays[0] if isinstance(arrays[0], int) else arrays[0].data.ptr
             runtime.memcpyAsync(variable.ptr, source, nbytes, runtime.memcpyDeviceToDevice, self.stream.ptr)
 
-        vars(launcher)["functions"] = functions
+        vars(launcher)["functions"] = vars(with_values)["functions"] = functions
         return launcher if kernel.is_plain else with_values
 
     def load_image(self, kernel: Kernel, cubin: bytes) -> Launcher:

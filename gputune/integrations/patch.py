@@ -174,7 +174,21 @@ def _view_class(base: Any) -> Any:
     members = {"__module__": base.__module__, "__slots__": ("_gputune_plain", "_gputune_patch"), "forward": forward}
     if hasattr(base, "get_compiled_call"):  # with a static cache, generate() would turn to PyTorch's own compiler
         members["get_compiled_call"] = lambda self, *settings: self.__call__
+    if hasattr(base, "_valid_auto_compile_criteria"):
+        members["_valid_auto_compile_criteria"] = _counts_as_compiled
     return types.new_class(base.__name__, (_View, base), exec_body=lambda body: body.update(members))
+
+
+def _counts_as_compiled(view: Any, model_kwargs: Mapping[str, Any], settings: Any) -> bool:
+    """generate() then queues each token before it waits for the last, so the host's time overlaps the GPU's.
+
+    It cuts a cache that the user keeps after each token, which for a sliding window would mean a copy.
+    """
+    caches = (each for each in model_kwargs.values() if type(each).__name__ == "DynamicCache")
+    if (cache := next(caches, None)) is None or settings.disable_compile or not hasattr(cache, "is_sliding"):
+        return bool(view._gputune_plain._valid_auto_compile_criteria(model_kwargs, settings))
+    is_kept = settings.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+    return not (is_kept and any(cache.is_sliding))
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """A patched decoder's steps: their launches, their cache, and `generate()`."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 
@@ -127,6 +128,21 @@ def test_a_second_turn_goes_on_from_the_same_cache_and_old_views_keep_their_valu
 
     torch.testing.assert_close(two_turns(fast), two_turns(model))
     assert "projection" in runs[-1][2]
+
+
+@pytest.mark.long
+def test_on_a_gpu_generate_runs_a_token_ahead_and_takes_it_back_at_the_end(monkeypatch, runs):
+    model, ids = model_of("llama", num_hidden_layers=1), torch.randint(2, 96, (1, 5))
+    end = {"eos_token_id": model.generate(ids, max_new_tokens=3)[0, -1].item()}
+    deferred = transformers.generation.utils.DeferredStopCheck
+    supported = deferred.is_supported
+    monkeypatch.setattr(
+        deferred, "is_supported", lambda _, *rest, **named: supported(torch.device("cuda"), *rest, **named)
+    )
+    monkeypatch.setattr(torch, "Event", lambda **_: SimpleNamespace(record=lambda: None, synchronize=lambda: None))
+    got, expected = same_answer(patched(model), model, ids, 8, **end)
+    assert len(runs) == len(expected.logits) + 1 and len({execution for execution, _, _ in runs[1:]}) == 1
+    torch.testing.assert_close(*(each.past_key_values.layers[0].values for each in (got, expected)), rtol=0, atol=1e-3)
 
 
 @pytest.mark.long
