@@ -96,8 +96,8 @@ class Generator:
         is_sized = varies(tensor.count)
         body = [f"const index_t own = smaller<index_t>(first + item * {THREADS // team}, count - 1);", *code.lines]
         used = sorted({int(at) for at in re.findall(r"\b(?:given_)?size(\d+)", "\n".join(body))})
-        sizes = {"count": (Range(1, most), tensor.count)} if is_sized else {}
-        sizes |= {f"size{at}": (Range(*self._scope.box[at]), self._scope.sizes[at]) for at in used}
+        sizes = {"count": ((1, most), tensor.count)} if is_sized else {}
+        sizes |= {f"size{at}": (self._scope.box[at], self._scope.sizes[at]) for at in used}
         parameters = [f"{c_type}* __restrict__ {name}" for name, c_type in code.parameters.values()]
         parameters += [f"{element.stored}* __restrict__ y", *(f"long long given_{name}" for name in sizes)]
         index = "long long" if code.reach >= NARROW_INDEX_LIMIT else "int"
@@ -123,7 +123,7 @@ class Generator:
             for each, (name, _) in code.parameters.items()
         ]
         buffers.append(Buffer("y", "uint8", (storage.nbytes,), "output"))
-        ranges = tuple((name, span.low, span.high) for name, (span, _) in sizes.items())
+        ranges = tuple((name, *span) for name, (span, _) in sizes.items())
         entry = PREFIX + digest_of(source, 16)  # so other bounds need no new compile
         blocks = ceil_div(Range(1, most).named("count") if is_sized else most, THREADS // team * items)
         launch = Launch(entry, (blocks,), (THREADS,), tuple(b.name for b in buffers), 8 * team // 32 * (team > 32))
