@@ -181,23 +181,28 @@ class Library(Operators):
         precision: str | None = None,
         weight_bits: int | None = None,
         group: int | None = None,
+        cache_length: int | None = None,
     ) -> "Model":
         """A whole ONNX network on these kernels, or with no path the loaded export's model.
 
-        `precision`, "tf32" or "split", is for its float32 layers.
+        `precision`, "tf32" or "split", is for its float32 layers. With `cache_length`, a decoder's past keys and values
+        stay on the device, for that many tokens, and are no longer among its inputs and outputs.
         """
         from gputune.runtime.model import Model
 
         if path is not None:
             from gputune.library.planning import OnnxNetwork, Options
 
-            return Model(self._loader, OnnxNetwork(path, Options.checked(precision, weight_bits, group)), shapes)
+            options = Options.checked(precision, weight_bits, group)
+            return Model(self._loader, OnnxNetwork(path, options, cache_length), shapes)
         if len(self._plans) != 1:
             raise InputError(
                 f"with no path, model() needs one loaded export that was made with a model, not {len(self._plans)}"
             )
-        if any(option is not None for option in (shapes, precision, weight_bits, group)):
-            raise InputError("an exported model's shapes, precision and weights were settled when it was exported")
+        if any(option is not None for option in (shapes, precision, weight_bits, group, cache_length)):
+            raise InputError(
+                "an exported model's shapes, precision, weights and cache were settled when it was exported"
+            )
         return Model(self._loader, self._plans[0])
 
 

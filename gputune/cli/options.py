@@ -25,7 +25,7 @@ DEFAULT_RECORDS = "records/mine.h5"
 SOURCE_HELP = f"a built-in network ({', '.join(NETWORKS)}), a .csv layer list, an .onnx model or a .py file of tasks"
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 LISTED_OPTIONS = ("batch", "dtype", "layout", "sequence")
-SINGLE_OPTIONS = ("precision", "weight_bits", "group", "fused")
+SINGLE_OPTIONS = ("precision", "weight_bits", "group", "fused", "cache_length")
 MAX_COMBINATIONS = 256
 
 
@@ -129,6 +129,9 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         type=parsed_by(parse_named_shape),
         metavar="NAME=1x3x224x224",
         help="the shape of an ONNX model's input; may be repeated",
+    )
+    group.add_argument(
+        "--cache-length", type=int, metavar="TOKENS", help="keeps an ONNX decoder's keys and values on the GPU"
     )
 
 

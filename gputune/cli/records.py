@@ -55,7 +55,8 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--model",
         metavar="FILE.onnx",
-        help="adds this whole model, with its weights and a C runtime; takes --shape, --precision and --weight-bits",
+        help="adds this whole model, with its weights and a C runtime; "
+        "takes --shape, --cache-length, --precision and --weight-bits",
     )
     parser.add_argument("--measured-only", action="store_true", help="refuse estimated records")
     parser.add_argument(
@@ -150,7 +151,8 @@ def merge(arguments: argparse.Namespace) -> None:
 def export(arguments: argparse.Namespace) -> None:
     settings = {name: getattr(arguments, name) for name in ("target", "device", "measured_only", "prefix")}
     if arguments.model is not None:
-        settings |= {name: getattr(arguments, name) for name in ("model", "precision", "weight_bits", "group")}
+        for_model = ("model", "precision", "weight_bits", "group", "cache_length")
+        settings |= {name: getattr(arguments, name) for name in for_model}
         settings["shapes"] = dict(arguments.shapes or ()) or None
     tasks = options.load_sources(arguments.sources, arguments, used=settings)
     gputune.export(arguments.records, arguments.output, for_tasks=tasks, **settings)

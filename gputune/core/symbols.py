@@ -5,8 +5,8 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,20 @@ T = TypeVar("T")
 
 MOST_PARTS = 16  # into which the guards may cut a range
 MOST_POINTS = 2**20  # at which a formula is evaluated to find its ends
+
+
+class Limit(NamedTuple):
+    """Two sizes that add up to at most `total`, as the new tokens and the past ones in a cache do."""
+
+    first: int
+    second: int
+    total: int
+
+    def within(self, bounds: Bounds) -> Bounds:
+        """Without the values that no value of the other size allows."""
+        for one, other in ((self.first, self.second), (self.second, self.first)):
+            bounds = _with(bounds, one, bounds[one][0], min(bounds[one][1], self.total - bounds[other][0]))
+        return bounds
 
 
 class Split(BaseException):
@@ -118,7 +132,8 @@ class Sym:
     def __index__(self) -> int:
         name = min(names_in(formula(self)))
         cause = f"{self.scope.place}it needs one value of {self.scope.labels[name]}"
-        raise Split(list(self.scope.bounds).index(name), self.scope.hint[name], cause, is_fixed=True)
+        value = self.scope.hint[name] if self.scope.keeps_guards else self.scope.bounds[name][1]
+        raise Split(list(self.scope.bounds).index(name), value, cause, is_fixed=True)
 
     def __str__(self) -> str:
         """In C, over the variables size0, size1 and so on."""
@@ -133,12 +148,20 @@ class Sym:
 class Scope:
     """The sizes that vary. With a `hint`, guards are kept; with none, a guard raises Split."""
 
-    def __init__(self, labels: Sequence[str] = (), bounds: Bounds = (), hint: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        labels: Sequence[str] = (),
+        bounds: Bounds = (),
+        hint: Sequence[int] | None = None,
+        limit: Limit | None = None,
+    ) -> None:
         names = list(map(size_name, range(len(bounds))))
-        self.box = bounds
+        self.box, self.limit = bounds, limit
         self.labels = dict(zip(names, labels, strict=True))
         self.bounds = dict(zip(names, bounds, strict=True))
         self.hint = dict(zip(names, (high for _, high in bounds) if hint is None else hint, strict=True))
+        if limit:
+            self.hint[names[limit.second]] = min(bounds[limit.second][1], limit.total - bounds[limit.first][1])
         self.guards: dict[Formula, None] = {}  # each is at least zero
         self.place = ""  # for messages: what is being worked on
         self.keeps_guards, self._is_proving = hint is not None, False
@@ -181,14 +204,14 @@ class Scope:
         return Sym(sympy.Symbol(name, integer=True), self)
 
     def _edge(self, guard: Sym) -> tuple[int, int]:
-        """An axis, and the lowest size on it down to which the guard holds from the highest corner."""
+        """An axis, and the lowest size on it down to which the guard's answer is that at the highest."""
         axes = [(at, name) for at, name in enumerate(self.bounds) if name in names_in(formula(guard))]
         for at, name in axes:
             low, high = self.bounds[name]
             sizes = np.arange(high, max(low - 1, high - MOST_POINTS), -1)
-            failing = sizes[evaluate(formula(guard), self.hint | {name: sizes}) < 0]  # type: ignore[arg-type]
-            if failing.size:
-                return at, int(failing[0]) + 1
+            answers = np.asarray(evaluate(formula(guard), self.hint | {name: sizes})) >= 0  # type: ignore[arg-type]
+            if (others := sizes[answers != answers[0]]).size:
+                return at, int(others[0]) + 1
         at, name = max(axes, key=lambda axis: np.ptp(self.bounds[axis[1]]))
         return at, sum(self.bounds[name]) // 2 + 1
 
@@ -223,7 +246,14 @@ def ends(size: Dim) -> tuple[int, int]:
     """Bounds on its values. They are exact, but for a square or a quotient of very wide ranges."""
     if not isinstance(size, Sym):
         return size, size
-    return _ends(size.expr, tuple((name, size.scope.bounds[name]) for name in sorted(names_in(formula(size)))))
+    bounds, limit = {name: size.scope.bounds[name] for name in sorted(names_in(formula(size)))}, size.scope.limit
+    low, high = _ends(size.expr, tuple(bounds.items()))
+    if limit and {first := size_name(limit.first), second := size_name(limit.second)} <= bounds.keys():
+        bounds[second] = bounds[first][0] + bounds[second][0], limit.total
+        with suppress(ZeroDivisionError):  # where the sum is no more than the first size, the second is no divisor
+            by_sum = _ends(_with_sum(size.expr, first, second), tuple(bounds.items()))
+            low, high = max(low, by_sum[0]), min(high, by_sum[1])
+    return low, high
 
 
 def most_elements(shape: Sequence[Dim]) -> int:
@@ -239,14 +269,17 @@ def around(labels: Sequence[str], bounds: Bounds, hint: Sequence[int], work: Cal
             bounds = _with(bounds, split.axis, split.lowest, split.lowest)
 
 
-def throughout(labels: Sequence[str], bounds: Bounds, work: Callable[[Scope], T]) -> list[T]:
+def throughout(
+    labels: Sequence[str], bounds: Bounds, work: Callable[[Scope], T], limit: Limit | None = None
+) -> list[T]:
     """The work's results on parts of the bounds, such that it needs no guard in any."""
     results, is_narrow = [], math.prod(high - low + 1 for low, high in bounds) <= MOST_PARTS
     for box in ones_apart(bounds):
         waiting, count = [box], 1
         while waiting:
+            part = limit.within(waiting.pop()) if limit else waiting.pop()
             try:
-                results.append(work(Scope(labels, part := waiting.pop())))
+                results.append(work(Scope(labels, part, limit=limit)))
             except Split as split:
                 (low, high), count = part[split.axis], count + 1
                 if not is_narrow and count + (high - low - 1 if split.is_fixed else 0) > MOST_PARTS:
@@ -271,6 +304,13 @@ def _combined(op: str, a: Any, b: Any) -> Any:
     if op == "floordiv":
         return sympy.floor(sympy.expand(sympy.cancel(sympy.sympify(a) / b)))
     return sympy.expand(getattr(operator, op)(a, b))
+
+
+@functools.lru_cache(2**14)
+def _with_sum(expr: Any, first: str, second: str) -> Any:
+    """In which the second size stands for the sum of the two."""
+    named = {symbol.name: symbol for symbol in expr.free_symbols}
+    return expr.xreplace({named[second]: named[second] - named[first]}).expand()
 
 
 @functools.lru_cache(2**14)

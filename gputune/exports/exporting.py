@@ -58,6 +58,7 @@ def export(
     precision: str | None = None,
     weight_bits: int | None = None,
     group: int | None = None,
+    cache_length: int | None = None,
 ) -> None:
     """Write each layer's best kernel to the folder `output`.
 
@@ -65,7 +66,7 @@ def export(
     A layer with ranges has a kernel for each of its pieces. `model` adds a whole network: an ONNX file, or a PyTorch
     module with its `example_inputs`. The arguments after it are those of `Library.model`.
     """
-    options = {"precision": precision, "weight_bits": weight_bits, "group": group}
+    options = {"precision": precision, "weight_bits": weight_bits, "group": group, "cache_length": cache_length}
     for name, value in {"shapes": shapes, "example_inputs": example_inputs, **options}.items():
         if model is None and value is not None:
             raise InputError(f"{name} is for an export with a model; give model= too")
@@ -101,6 +102,7 @@ def export(
             model,
             shapes,
             example_inputs,
+            cache_length,
             catalog,
             leading.latest.device,
             Options.checked(precision, weight_bits, group),

@@ -10,7 +10,7 @@ import numpy as np
 from gputune.core.errors import Error
 from gputune.core.kernel import Kernel
 from gputune.core.workload import Array
-from gputune.plan.plan import Call, Place, Plan, Port, Route
+from gputune.plan.plan import Cache, Call, Place, Plan, Port, Route
 
 PLAN = "model.json"
 WEIGHTS = "model.safetensors"
@@ -37,6 +37,7 @@ def model_files(plan: Plan) -> dict[str, bytes]:
         "setup": [call._asdict() for call in plan.setup],
         "zeroed_bytes": plan.zeroed_bytes,
         "checks": plan.checks,
+        **({"cache": plan.cache._asdict()} if plan.cache else {}),
         "routes": [
             route._asdict() | {"steps": [[call._asdict() for call in step] for step in route.steps]}
             for route in plan.routes
@@ -78,6 +79,7 @@ def read_plan(files: Mapping[str, bytes], kernels: Mapping[str, Kernel]) -> Plan
         setup=tuple(map(_call, plan["setup"])),
         zeroed_bytes=plan["zeroed_bytes"],
         checks=tuple(plan["checks"]),
+        cache=Cache(**plan["cache"]) if "cache" in plan else None,
     )
 
 

@@ -19,7 +19,7 @@ from gputune.tuner.task import FunctionTask, Task, TaskList, at_precision
 
 LAYER_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 ANY_SOURCE = ("precision", "weight_bits", "group")
-NAMING_OPTIONS = ("batch", "dtype", "layout", "sequence", "fused", *ANY_SOURCE)  # in the order that records have them
+NAMING_OPTIONS = ("batch", "dtype", "layout", "sequence", "fused", *ANY_SOURCE, "cache_length")  # in the records' order
 
 
 def load_tasks(
@@ -35,6 +35,7 @@ def load_tasks(
     fused: bool | None = None,
     weight_bits: int | None = None,
     group: int | None = None,
+    cache_length: int | None = None,
 ) -> TaskList:
     """The tasks of a built-in network, a .csv, .onnx or .py file, or a torch.nn.Module. Equal layers are merged.
 
@@ -42,10 +43,12 @@ def load_tasks(
 
     `precision`, "tf32" or "split", is for all float32 dense layers and convolutions. Without it, a module on a GPU
     has TF32 where PyTorch would use it. `weight_bits` quantizes the dense layers whose weights are constant.
+    `cache_length` is how many tokens the cache of an ONNX decoder holds, as in `Library.model`.
     """
     options: dict[str, Any] = {"batch": batch, "dtype": dtype, "layout": layout, "sequence": sequence, "shapes": shapes}
     options |= {"fused": fused, "precision": precision, "weight_bits": weight_bits, "group": group}
-    given = {name: value for name, value in (options | {"example_inputs": example_inputs}).items() if value is not None}
+    options |= {"example_inputs": example_inputs, "cache_length": cache_length}
+    given = {name: value for name, value in options.items() if value is not None}
     tasks = source_tasks(source, given)
     refuse_idle(_shown(source), tasks, given)
     return tasks
@@ -118,7 +121,7 @@ def _read(source: Any, given: Mapping[str, Any], weights: WeightFormat | None) -
     if kind == "onnx":
         from gputune.frontend.onnx.tasks import onnx_tasks
 
-        return onnx_tasks(source, given.get("shapes") or {}, weights)
+        return onnx_tasks(source, given.get("shapes") or {}, given.get("cache_length"), weights)
     from gputune.frontend.torch.tasks import module_tasks
 
     return module_tasks(source, given.get("example_inputs"), weights)
@@ -147,4 +150,4 @@ def source_options(source: Any) -> tuple[str, ...]:
     if kind == "network":
         option = NETWORKS[source].option
         return ("batch", "dtype", *ANY_SOURCE, option, *(["fused"] if option == "sequence" else []))
-    return (*ANY_SOURCE, *{"layer list": (), "onnx": ("shapes",), "module": ("example_inputs",)}[kind])
+    return (*ANY_SOURCE, *{"layer list": (), "onnx": ("shapes", "cache_length"), "module": ("example_inputs",)}[kind])

@@ -3,12 +3,15 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from gputune.core.ranges import Range, size_keys
+from gputune.core.ranges import Formula, Range, size_keys
 from gputune.core.shapes import Shape
+from gputune.core.symbols import Limit, Scope, formula
 
 
 class InputSizes:
     """Axes vary together where they share a symbol, or else as `size_keys` has it."""
+
+    limit: Limit | None = None
 
     def __init__(self, shapes: Mapping[str, Shape], symbols: Mapping[str, Sequence[str]]) -> None:
         self._shapes = shapes
@@ -30,3 +33,7 @@ class InputSizes:
             )
             for name, shape in self._shapes.items()
         }
+
+    def formulas(self) -> dict[str, tuple[Formula, ...]]:
+        unknowns = Scope(self.labels, ((0, 1),) * len(self.labels)).sizes
+        return {name: tuple(map(formula, shape)) for name, shape in self.shapes(unknowns).items()}

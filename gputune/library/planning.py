@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 from gputune.core.errors import InputError
 from gputune.core.files import PathLike
-from gputune.core.ranges import size_name
 from gputune.core.symbols import Scope, TooManyParts, throughout
 from gputune.frontend.input_sizes import InputSizes
-from gputune.frontend.onnx.model import OnnxModel
+from gputune.frontend.onnx.model import EXPORT_AGAIN, OnnxModel
 from gputune.frontend.onnx.strings import Texts
 from gputune.graph.ir import Graph, WeightFormat, precisions_of
 from gputune.graph.schedule import runnable, schedule
 from gputune.library.choice import Chooser, tuned_layers
 from gputune.plan.generated import OPERATORS
-from gputune.plan.plan import Plan
+from gputune.plan.plan import Cache, Plan
 from gputune.plan.planner import Planner
 from gputune.plan.routing import Router
 
@@ -49,9 +48,9 @@ def plan_model(
         inputs, outputs = ([(name, None) for name in names] for names in (graph.inputs, graph.outputs))
         return Router(graph, steps, chooser.kernels(graph, steps), inputs, outputs)
 
-    routes = throughout(sizes.labels, sizes.bounds, route)
+    routes = throughout(sizes.labels, sizes.bounds, route, sizes.limit)
     labelled = [(label, *ends) for label, ends in zip(sizes.labels, sizes.bounds, strict=True)]
-    planner = Planner(labelled, sizes.shapes(list(map(size_name, range(len(labelled))))), output_names())
+    planner = Planner(labelled, sizes.formulas(), output_names())
     for each in routes:
         planner.add(each)
     return planner.plan()
@@ -60,17 +59,22 @@ def plan_model(
 class OnnxNetwork:
     """An ONNX file that gputune can run."""
 
-    def __init__(self, path: PathLike, options: Options) -> None:
+    def __init__(self, path: PathLike, options: Options, cache_length: int | None = None) -> None:
         self._options = options
-        self.onnx = OnnxModel(path)
+        self.onnx = OnnxModel(path, cache_length)
         self.texts = Texts()
         if missing := self.onnx.missing_operators(OPERATORS):
-            raise InputError(f"{path} needs operators that gputune cannot run: {', '.join(missing)}")
+            advice = f". {EXPORT_AGAIN}" * any("past_key_values" in name for name in self.onnx.inputs)
+            raise InputError(f"{path} needs operators that gputune cannot run: {', '.join(missing)}{advice}")
 
     def plan(self, shapes: Mapping[str, Sequence[int]], chooser: Chooser) -> Plan:
         sizes, names = self.onnx.sizes(shapes), self.onnx.output_names
 
         def read(scope: Scope) -> Graph:
-            return self.texts.numbered(self.onnx.graph(sizes.shapes(scope.sizes), scope), [*self.onnx.inputs], names)
+            return self.texts.numbered(self.onnx.graph(sizes.shapes(scope.sizes), scope), self.onnx.input_names, names)
 
-        return plan_model(read, sizes, lambda: names, self._options, chooser)
+        plan = plan_model(read, sizes, lambda: names, self._options, chooser)
+        if not (decoder := self.onnx.decoder) or not (length := self.onnx.cache_length):
+            return plan
+        batch, new = sizes.formulas()[decoder.tokens][:2]
+        return replace(plan, cache=Cache(len(decoder.caches), length, batch, new))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from gputune.core.kernel import Kernel, Launch
-from gputune.core.ranges import Formula, evaluate, size_name
+from gputune.core.ranges import Formula, evaluate, in_c, size_name
 from gputune.core.workload import Array
 
 ALIGNMENT = 256  # of each place in the arena
@@ -52,6 +52,18 @@ class Port(NamedTuple):
     nbytes: int
 
 
+class Cache(NamedTuple):
+    """A decoder's last inputs are its keys and values, which start as zeros and stay from run to run.
+
+    The last size counts the past tokens, after which a run adds its new ones.
+    """
+
+    inputs: int
+    length: int  # the most tokens, past and new
+    batch: Formula
+    new: Formula
+
+
 class Route(NamedTuple):
     """The steps for the sizes within `bounds`."""
 
@@ -87,6 +99,12 @@ class Plan:
     zeroed_bytes: int
     checks: tuple[str, ...]  # what went wrong if the int32 at FAULT_BYTES × its number in the zeroed pool is not zero
     signatures: Mapping[str, Signature] = field(default_factory=dict)  # an export has its kernels' checks instead
+    cache: Cache | None = None
+
+    @property
+    def given_inputs(self) -> tuple[Port, ...]:
+        """Those that the caller fills."""
+        return self.inputs[: -self.cache.inputs] if self.cache else self.inputs
 
     @property
     def arena_bytes(self) -> int:
@@ -118,9 +136,9 @@ class Plan:
 
     def describe_inputs(self) -> str:
         labels = {size_name(at): "{}={}..{}".format(*size) for at, size in enumerate(self.sizes)}
-        shapes = (", ".join(labels.get(str(size), str(size)) for size in shape) for shape in self.routes[0].shapes)
+        shapes = (", ".join(in_c(size, labels) for size in shape) for shape in self.routes[0].shapes)
         return " and ".join(
-            f"{port.name!r} of shape [{shape}]" for port, shape in zip(self.inputs, shapes, strict=False)
+            f"{port.name!r} of shape [{shape}]" for port, shape in zip(self.given_inputs, shapes, strict=False)
         )
 
     def chosen(self, step: Sequence[Call], sizes: Sequence[int]) -> Call:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gputune.core.errors import Error, InputError
-from gputune.core.ranges import size_name
+from gputune.core.ranges import names_in, size_name
 from gputune.core.shapes import Shape
 from gputune.core.symbols import TooManyParts
 from gputune.frontend.onnx import strings
 from gputune.library.choice import Chooser
 from gputune.library.loader import KernelLoader
 from gputune.plan.plan import ALIGNED_BYTES, Plan, values_of
+from gputune.runtime.caches import Caches, require_room
 from gputune.runtime.execution import Execution, Weights
 
 if TYPE_CHECKING:
@@ -44,13 +45,15 @@ class Model:
         self._first: Execution | None = None
         self._others: dict[tuple[Shape, ...], Execution] = {}
         self._planning = threading.Lock()
+        self._caches = Caches()
         with _within_memory():
             if isinstance(source, Plan):
-                self.input_names, self.output_names = ([p.name for p in ps] for ps in (source.inputs, source.outputs))
+                self.input_names = [port.name for port in source.given_inputs]
+                self.output_names = [port.name for port in source.outputs]
                 self._first = Execution(source, {}, loader, loader.arrays.native, self._weights)
                 return
-            self.input_names, self.output_names = list(source.onnx.inputs), list(source.onnx.output_names)
-            if shapes is not None or source.onnx.has_fixed_shapes():
+            self.input_names, self.output_names = list(source.onnx.input_names), list(source.onnx.output_names)
+            if shapes is not None or source.onnx.cache_length or source.onnx.has_fixed_shapes():
                 self._first = self._planned(source, shapes or {})
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -76,20 +79,23 @@ class Model:
         gpu, arrays, plan = self._loader.gpu, self._loader.arrays.native, execution.plan
         if gpu and gpu.is_capturing():
             raise Error("run waits for its results, so it cannot be captured in a CUDA graph")
-        for port, array in zip(plan.inputs, inputs, strict=True):
+        for port, array in zip(plan.given_inputs, inputs, strict=True):
             if array.dtype != port.dtype:
                 raise InputError(f"input {port.name!r} must be {port.dtype}, not {array.dtype}")
-        shapes, given = execution.shapes(sizes)[len(inputs) :], list(map(self._usable, inputs))
+        shapes, given = execution.shapes(sizes)[len(plan.inputs) :], list(map(self._usable, inputs))
         outputs = [arrays.empty(shape, port.dtype) for port, shape in zip(plan.outputs, shapes, strict=True)]
-        words = execution.run(sizes, list(map(arrays.address, given + outputs)))
-        arrays.wait()
-        if words is not None and (fault := execution.fault(gpu.download(words) if gpu else words)):
-            raise InputError(fault)
+        with self._caches.extended(plan, sizes, arrays) as caches:
+            words = execution.run(sizes, list(map(arrays.address, given + caches + outputs)))
+            arrays.wait()
+            if words is not None and (fault := execution.fault(gpu.download(words) if gpu else words)):
+                raise InputError(fault)
         return outputs if gpu is None or any(map(gpu.holds, inputs)) else list(map(gpu.download, outputs))
 
     def _usable(self, array: Any) -> Any:
         """On the device, contiguous and aligned."""
         gpu, arrays = self._loader.gpu, self._loader.arrays.native
+        if not array.size:
+            return arrays.empty((1,), "uint8")
         if not (gpu and gpu.holds(array)):
             return arrays.put(np.asarray(array, order="C"))
         if (address := arrays.address(array)) and address % ALIGNED_BYTES == 0:
@@ -99,24 +105,35 @@ class Model:
         return copy
 
     def _execution(self, shapes: tuple[Shape, ...]) -> tuple[Execution, tuple[int, ...]]:
+        given = dict(zip(self.input_names, shapes, strict=True))
         if self._first and (sizes := _sizes_of(self._first.plan, shapes)) is not None:
             return self._first, sizes
-        given = dict(zip(self.input_names, shapes, strict=True))
-        if self._network is None:
+        if self._network is None or self._network.onnx.cache_length:
             assert self._first
-            raise InputError(f"the model was exported for {self._first.plan.describe_inputs()}, not for {given}")
-        known = self._others.pop(shapes, None)
-        self._others[shapes] = known or self._planned(self._network, given)
+            verb = "loaded" if self._network else "exported"
+            raise InputError(f"the model was {verb} for {self._first.plan.describe_inputs()}, not for {given}")
+        onnx = self._network.onnx
+        wide = onnx.decoder.widened(onnx.input_shapes(given)) if onnx.decoder else given
+        execution = self._other(self._network, wide)
+        if (sizes := _sizes_of(execution.plan, shapes)) is None:  # its code needs one length of the past
+            return self._other(self._network, given), ()
+        return execution, sizes
+
+    def _other(self, network: "OnnxNetwork", shapes: Mapping[str, Shape]) -> Execution:
+        known = self._others.pop(key := tuple(shapes.values()), None)
+        self._others[key] = known or self._planned(network, shapes)
         if len(self._others) > KEPT_SHAPES:
             del self._others[next(iter(self._others))]
-        return self._others[shapes], ()
+        return self._others[key]
 
     def _planned(self, network: "OnnxNetwork", shapes: Mapping[str, Sequence[int]]) -> Execution:
         try:
             plan = network.plan(shapes, chooser := Chooser(self._loader))
         except TooManyParts as error:
-            highest = {name: tuple(map(int, shape)) for name, shape in network.onnx.input_shapes(shapes).items()}
-            execution = self._planned(network, highest)
+            if network.onnx.cache_length:
+                raise InputError(f"the decoder's cache cannot stay on the device, as {error}") from error
+            sizes = network.onnx.sizes(shapes)
+            execution = self._planned(network, sizes.shapes([high for _, high in sizes.bounds]))
             logging.getLogger("gputune").warning("Each size of the model is compiled when it first runs: %s.", error)
             return execution
         return Execution(plan, chooser.launchers, self._loader, self._loader.arrays.native, self._weights)
@@ -128,5 +145,9 @@ def _sizes_of(plan: Plan, shapes: Sequence[Shape]) -> tuple[int, ...] | None:
     if list(map(len, wanted)) != list(map(len, shapes)):
         return None
     named = {ours: theirs for pair in zip(wanted, shapes, strict=True) for ours, theirs in zip(*pair, strict=True)}
-    sizes = tuple(named[size_name(at)] for at in range(len(plan.sizes)))
+    sizes = tuple(named.get(size_name(at), 0) for at in range(len(plan.sizes)))
+    if plan.cache:  # the past is what the mask has beyond the new tokens
+        mask = next(ours for ours in named if size_name(len(sizes) - 1) in names_in(ours))
+        sizes = (*sizes[:-1], named[mask] - values_of((mask,), sizes)[0])
+        require_room(plan.cache, sizes)
     return sizes if plan.route(sizes) and [values_of(shape, sizes) for shape in wanted] == list(shapes) else None

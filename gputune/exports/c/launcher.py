@@ -20,8 +20,8 @@ FOLDER = Path(__file__).parent
 def launcher_files(
     entries: Sequence[Entry], prefix: str, plan: Plan | None = None, weights_file: bytes | None = None
 ) -> dict[str, bytes]:
-    """With a plan, and the safetensors file of its weights, also the model's runtime and its example."""
-    if plan is not None and prefix == "model_example":
+    """With a plan, and the safetensors file of its weights, also the model's runtime and its examples."""
+    if plan is not None and prefix in ("model_example", "generate_example"):
         raise InputError(f"prefix {prefix!r} is the name of the model's example")
     if prefix in ("cuda", "stdarg", "stdint", "stdio", "stdlib", "stddef", "string"):
         raise InputError(f"prefix {prefix!r} would hide the header {prefix}.h")
@@ -43,8 +43,10 @@ def launcher_files(
         tables = model_tables(plan, entries, prefix, weights_file)
         runtime = (text(f"model_{part}.c") for part in ("open", "run"))
         files[f"{prefix}.c"] += "\n".join(["", text("model.c").replace("/* TABLES */", tables), *runtime])
-        files["CMakeLists.txt"] += "\n" + text("model_target.txt")
-        files |= {f"{prefix}_model.h": text("model.h"), "model_example.c": text("model_example.c")}
+        examples = ["model_example", *["generate_example"] * bool(plan.cache)]
+        files["CMakeLists.txt"] += "\n" + text("model_target.txt").replace("EXAMPLES", " ".join(examples))
+        files |= {f"{prefix}_model.h": text("model.h"), "model_example.h": text("model_example.h")}
+        files |= {f"{name}.c": text(f"{name}.c") for name in examples}
     return {name: contents.encode() for name, contents in files.items()}
 
 

@@ -4,7 +4,7 @@
 #include "prefix_model.h"
 
 /* Each pool is one allocation. KEPT and FREED hold the model's weights, of which only the setup reads the latter.
- * The rest belong to a context, with one pool for each input and then each output. */
+ * The rest belong to a context, with one pool for each input, then each cache, and then each output. */
 enum { NOWHERE, KEPT, FREED, ARENA, ZEROED, PORTS };
 
 typedef struct {
@@ -68,6 +68,18 @@ static prefix_status no_host_memory(prefix_error* error, const char* what) {
     return fail(error, PREFIX_OUT_OF_MEMORY, "too little memory on the host for %s", what);
 }
 
+/* The batch and the tokens of one run of a decoder. */
+typedef struct {
+    long long batch, past, added;
+} cache_use;
+
+static cache_use cache_use_at(const long long* sizes) {
+    long long values[MOST_VALUES] = {0};
+    evaluate(CACHE_USE, sizes, values);
+    const cache_use use = {values[0], values[1], values[2]};
+    return use;
+}
+
 static prefix_status choose_route(const long long* sizes, int count, int* route, prefix_error* error) {
     if (count != MODEL_SIZE_COUNT || (count && !sizes))
         return fail(error, PREFIX_BAD_ARGUMENT, "the model takes %d sizes, not %d", MODEL_SIZE_COUNT,
@@ -76,6 +88,10 @@ static prefix_status choose_route(const long long* sizes, int count, int* route,
         if (sizes[i] < MODEL_SIZES[i].lowest || sizes[i] > MODEL_SIZES[i].highest)
             return fail(error, PREFIX_SIZE_OUT_OF_RANGE, "%s is %lld, outside its range %lld..%lld",
                         MODEL_SIZES[i].name, sizes[i], MODEL_SIZES[i].lowest, MODEL_SIZES[i].highest);
+    const cache_use use = cache_use_at(sizes);
+    if (use.past + use.added > CACHE_LENGTH)
+        return fail(error, PREFIX_SIZE_OUT_OF_RANGE, "%lld past and %lld new tokens do not fit in a cache of %lld",
+                    use.past, use.added, CACHE_LENGTH);
     for (*route = 0; *route < ROUTE_COUNT; ++*route) {
         const bound_info* bounds = &BOUNDS[ROUTES[*route].first_bound];
         int held = 0;
@@ -92,7 +108,7 @@ static int port_number(const prefix_port* port) {
 }
 
 const prefix_port* prefix_model_inputs(int* count) {
-    if (count) *count = INPUT_COUNT;
+    if (count) *count = INPUT_COUNT - CACHE_COUNT;
     return PORT_LIST;
 }
 
@@ -105,6 +121,8 @@ const prefix_size* prefix_model_sizes(int* count) {
     if (count) *count = MODEL_SIZE_COUNT;
     return MODEL_SIZES;
 }
+
+long long prefix_model_cache_length(void) { return CACHE_LENGTH; }
 
 prefix_status prefix_model_shape(const prefix_port* port, const long long* sizes, int count, long long* shape,
                                  size_t* bytes, prefix_error* error) {

@@ -45,11 +45,15 @@ typedef struct {
     size_t bytes; /* of its buffer, which is enough for any sizes */
 } prefix_port;
 
-/* These four need no open model. */
+/* These five need no open model. */
 const prefix_port* prefix_model_inputs(int* count);
 const prefix_port* prefix_model_outputs(int* count);
 /* The sizes that vary, in the order that `sizes` has them below. With none, pass NULL and 0 there. */
 const prefix_size* prefix_model_sizes(int* count);
+/* 0, unless the model is a decoder whose contexts each keep the keys and values of up to this many tokens.
+ * Its last size is then the number of past tokens: 0 starts a sequence, and a run adds its new tokens after that many.
+ * A run fails unless the context holds those past tokens, for the same batch, and the new ones fit. */
+long long prefix_model_cache_length(void);
 /* The port's `rank` lengths and its bytes at these sizes. `shape` or `bytes` may be NULL. */
 prefix_status prefix_model_shape(const prefix_port* port, const long long* sizes, int count, long long* shape,
                                  size_t* bytes, prefix_error* error);
@@ -68,7 +72,8 @@ CUdeviceptr prefix_context_buffer(const prefix_context* context, const prefix_po
 /* Queues one run on `stream`, without allocating or waiting. Before moving a context to another stream, wait. */
 prefix_status prefix_context_run(prefix_context* context, const long long* sizes, int count, CUstream stream,
                                  prefix_error* error);
-/* Waits for `stream`. PREFIX_BAD_DATA says that the outputs of some run since the last wait are not to be used. */
+/* Waits for `stream`. PREFIX_BAD_DATA says that the outputs of some run since the last wait are not to be used.
+ * A cache then loses the tokens of all those runs. */
 prefix_status prefix_context_wait(prefix_context* context, CUstream stream, prefix_error* error);
 /* Only once its runs have finished. NULL is allowed. */
 void prefix_context_destroy(prefix_context* context);

@@ -1,56 +1,7 @@
 /* Runs the export's model on raw input files, prints the top 5 of its first output, and times it. */
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "model_example.h"
 
-#include "prefix_model.h"
-
-enum { MOST_AXES = 64, MOST_ROWS = 8, TOP = 5 };
-
-static const prefix_port *inputs, *outputs;
-static const prefix_size* ranges;
-static int input_count, output_count, size_count;
-
-/* Whatever `release` frees. */
-static long long* sizes; /* -1 until it is known */
-static const char** paths;
-static unsigned char* data; /* on the host, for one port at a time */
-static prefix_model* model;
-static prefix_context* context;
-static CUstream stream;
-static CUevent start, end;
-
-static prefix_error error;
-
-static void release(void) {
-    if (stream) cuStreamSynchronize(stream);
-    prefix_context_destroy(context);
-    prefix_model_close(model);
-    if (start) cuEventDestroy(start);
-    if (end) cuEventDestroy(end);
-    if (stream) cuStreamDestroy(stream);
-    free(data);
-    free(paths);
-    free(sizes);
-}
-
-static void require(int ok, const char* format, ...) {
-    if (ok) return;
-    va_list values;
-    va_start(values, format);
-    vfprintf(stderr, format, values);
-    va_end(values);
-    fputc('\n', stderr);
-    release();
-    exit(1);
-}
-
-static void check(prefix_status status) { require(!status, "error %d: %s", (int)status, error.message); }
-
-static void check_driver(CUresult result, const char* call) {
-    require(!result, "%s failed with CUresult %d", call, (int)result);
-}
+enum { MOST_ROWS = 8, TOP = 5 };
 
 static void usage(void) {
     fprintf(stderr,
@@ -62,13 +13,6 @@ static void usage(void) {
     for (int i = 0; i < size_count; ++i)
         fprintf(stderr, "size %s: %lld..%lld\n", ranges[i].name, ranges[i].lowest, ranges[i].highest);
     require(0, "the folder and %d input file%s are needed", input_count, input_count == 1 ? "" : "s");
-}
-
-static long long number(const char* text) {
-    char* rest;
-    const long long value = strtoll(text, &rest, 10);
-    require(*text && !*rest && value >= 0, "%s is not a whole number", text);
-    return value;
 }
 
 static int take_size(const char* argument) {
@@ -90,8 +34,8 @@ static size_t bytes_of(const prefix_port* port) {
 
 /* Into `data`. A file that is too long for the input's buffer counts as one byte too long. */
 static size_t read_input(int i) {
-    FILE* file = fopen(paths[i], "rb");
-    require(file != NULL, "cannot open %s", paths[i]);
+    FILE* file = fopen(words[i], "rb");
+    require(file != NULL, "cannot open %s", words[i]);
     const size_t bytes = fread(data, 1, inputs[i].bytes + 1, file);
     fclose(file);
     return bytes;
@@ -111,25 +55,9 @@ static void infer_size(void) {
     for (int i = 0; i < input_count; ++i) {
         const size_t bytes = read_input(i);
         while (bytes_of(&inputs[i]) < bytes && sizes[missing] < range->highest) ++sizes[missing];
-        require(bytes_of(&inputs[i]) == bytes, "the length of %s fits no %s in its range %lld..%lld", paths[i],
+        require(bytes_of(&inputs[i]) == bytes, "the length of %s fits no %s in its range %lld..%lld", words[i],
                 range->name, range->lowest, range->highest);
     }
-}
-
-static float from_bits(unsigned bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static double element(const char* dtype, size_t i) {
-    if (!strcmp(dtype, "float32")) return ((const float*)data)[i];
-    if (!strcmp(dtype, "float64")) return ((const double*)data)[i];
-    const unsigned bits = ((const unsigned short*)data)[i];
-    if (!strcmp(dtype, "bfloat16")) return from_bits(bits << 16);
-    /* A float16's fields in a float32's places give its value over 2 to the power of 112. */
-    const unsigned special = (bits & 0x7c00) == 0x7c00 ? 0x7f800000u : 0;
-    return from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13 | special) * 5192296858534827628530496329220096.0;
 }
 
 /* Along the last axis, for the last few rows: those of a batch, or a language model's next token. */
@@ -188,48 +116,24 @@ static void time_runs(long long runs) {
 }
 
 int main(int argc, char** argv) {
-    inputs = prefix_model_inputs(&input_count);
-    outputs = prefix_model_outputs(&output_count);
-    ranges = prefix_model_sizes(&size_count);
-    size_t most_bytes = 0;
-    for (int i = 0; i < input_count + output_count; ++i) {
-        const size_t bytes = i < input_count ? inputs[i].bytes : outputs[i - input_count].bytes;
-        if (bytes > most_bytes) most_bytes = bytes;
-    }
-    data = (unsigned char*)malloc(most_bytes + 1);
-    sizes = (long long*)calloc((size_t)size_count + 1, sizeof *sizes);
-    paths = (const char**)calloc((size_t)argc, sizeof *paths);
-    require(data && sizes && paths, "too little memory");
-
+    prepare(argc);
     const char* out = NULL;
     long long runs = 100;
     int path_count = 0;
-    for (int i = 0; i < size_count; ++i) sizes[i] = -1;
+    for (int i = 0; i < size_count; ++i) sizes[i] = -1; /* until it is known */
     for (int i = 2; i < argc; ++i) {
         if (!strcmp(argv[i], "--out") && i + 1 < argc) out = argv[++i];
         else if (!strcmp(argv[i], "--runs") && i + 1 < argc) runs = number(argv[++i]);
-        else if (!take_size(argv[i])) paths[path_count++] = argv[i];
+        else if (!take_size(argv[i])) words[path_count++] = argv[i];
     }
     if (argc < 2 || path_count != input_count) usage();
     infer_size();
-
-    /* A service has these already. The primary context is the one that the CUDA runtime uses. */
-    CUdevice device;
-    CUcontext cuda;
-    check_driver(cuInit(0), "cuInit");
-    check_driver(cuDeviceGet(&device, 0), "cuDeviceGet");
-    check_driver(cuDevicePrimaryCtxRetain(&cuda, device), "cuDevicePrimaryCtxRetain");
-    check_driver(cuCtxSetCurrent(cuda), "cuCtxSetCurrent");
-    check_driver(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
-
-    /* At start-up: one model, and a context for each thread. */
-    check(prefix_model_open(argv[1], &model, &error));
-    check(prefix_context_create(model, &context, &error));
+    open_model(argv[1]);
 
     /* For each request. */
     for (int i = 0; i < input_count; ++i) {
         const size_t bytes = bytes_of(&inputs[i]);
-        require(read_input(i) == bytes, "%s should have %zu bytes, for the input %s", paths[i], bytes, inputs[i].name);
+        require(read_input(i) == bytes, "%s should have %zu bytes, for the input %s", words[i], bytes, inputs[i].name);
         const CUdeviceptr buffer = prefix_context_buffer(context, &inputs[i]);
         if (bytes) check_driver(cuMemcpyHtoDAsync(buffer, data, bytes, stream), "cuMemcpyHtoDAsync");
         check_driver(cuStreamSynchronize(stream), "cuStreamSynchronize"); /* the next input reuses `data` */

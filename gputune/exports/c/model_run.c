@@ -17,6 +17,8 @@ struct prefix_context {
     CUdeviceptr pools[POOL_COUNT];
     void* faults; /* pinned, for a copy of the start of the zeroed pool */
     route_graph graphs[ROUTE_COUNT];
+    long long batch, tokens; /* that its cache holds once its runs have finished */
+    long long sound_tokens;  /* the first of those, which no run has written since the last wait */
 };
 
 /* A step at some sizes. */
@@ -92,12 +94,15 @@ static CUresult fit_graph(const prefix_context* context, const route_info* route
     return CUDA_SUCCESS;
 }
 
-/* For the route's highest sizes. A node that they do not need starts as a copy of another, and is then disabled. */
+/* For the route's highest sizes, with as long a past as then fits.
+ * A node that they do not need starts as a copy of another, and is then disabled. */
 static CUresult build_graph(const prefix_context* context, const route_info* route, route_graph* graph) {
     CUgraph made;
     CUgraphExec executable;
     graph_node* node = graph->nodes;
     for (int i = 0; i < MODEL_SIZE_COUNT; ++i) graph->sizes[i] = BOUNDS[route->first_bound + i].highest;
+    const cache_use use = cache_use_at(graph->sizes);
+    if (use.past + use.added > CACHE_LENGTH) graph->sizes[PAST_SIZE] = CACHE_LENGTH - use.added;
     CUresult result = cuGraphCreate(&made, 0);
     if (result) return result;
     graph->graph = made;
@@ -143,6 +148,8 @@ static prefix_status allocate_and_build(prefix_context* context, prefix_error* e
     }
     if (!status && POOL_BYTES[ZEROED])
         status = checked(cuMemsetD8Async(pools[ZEROED], 0, POOL_BYTES[ZEROED], NULL), error, "clear", "the counters");
+    for (int i = INPUT_COUNT - CACHE_COUNT; !status && i < INPUT_COUNT; ++i)
+        status = checked(cuMemsetD8Async(pools[PORTS + i], 0, PORT_LIST[i].bytes, NULL), error, "clear", "the cache");
     for (int i = 0; !status && i < ROUTE_COUNT; ++i) {
         route_graph* graph = &context->graphs[i];
         if (!ROUTES[i].node_count) continue;
@@ -181,11 +188,22 @@ prefix_status prefix_context_run(prefix_context* context, const long long* sizes
     prefix_status status = choose_route(sizes, count, &route, error);
     if (!status) status = require_current(context->model, error);
     if (status || !ROUTES[route].node_count) return status;
+    const cache_use use = cache_use_at(sizes);
+    if (use.past > context->tokens)
+        return fail(error, PREFIX_SIZE_OUT_OF_RANGE, "%s is %lld, but the context's cache holds %lld tokens",
+                    MODEL_SIZES[PAST_SIZE].name, use.past, context->tokens);
+    if (use.past && use.batch != context->batch)
+        return fail(error, PREFIX_SIZE_OUT_OF_RANGE,
+                    "the cache holds a batch of %lld, which a batch of %lld cannot continue", context->batch, use.batch);
     route_graph* graph = &context->graphs[route];
     int fits = graph->fits;
     for (int i = 0; i < count; ++i) fits = fits && sizes[i] == graph->sizes[i];
     if (!fits) status = checked(fit_graph(context, &ROUTES[route], graph, sizes), error, "update", "the CUDA graph");
-    return status ? status : checked(cuGraphLaunch(graph->executable, stream), error, "launch", "the CUDA graph");
+    if (!status) status = checked(cuGraphLaunch(graph->executable, stream), error, "launch", "the CUDA graph");
+    context->batch = use.batch;
+    context->tokens = status ? use.past : use.past + use.added;
+    if (use.past < context->sound_tokens) context->sound_tokens = use.past;
+    return status;
 }
 
 prefix_status prefix_context_wait(prefix_context* context, CUstream stream, prefix_error* error) {
@@ -193,7 +211,9 @@ prefix_status prefix_context_wait(prefix_context* context, CUstream stream, pref
     prefix_status status = require_current(context->model, error);
     if (status) return status;
     const CUdeviceptr zeroed = context->pools[ZEROED];
+    const long long tokens = context->tokens;
     CUresult result = CUDA_SUCCESS;
+    context->tokens = context->sound_tokens;
     if (CHECK_COUNT > 0) result = cuMemcpyDtoHAsync(context->faults, zeroed, CHECK_COUNT * FAULT_BYTES, stream);
     if (!result) result = cuStreamSynchronize(stream);
     for (int i = 0; !result && i < CHECK_COUNT; ++i) {
@@ -202,6 +222,7 @@ prefix_status prefix_context_wait(prefix_context* context, CUstream stream, pref
         if (!result) result = cuStreamSynchronize(stream);
         if (!result) return fail(error, PREFIX_BAD_DATA, "%s", CHECKS[i]);
     }
+    if (!result) context->tokens = context->sound_tokens = tokens;
     return checked(result, error, "run", "the model");
 }
 

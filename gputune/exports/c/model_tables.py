@@ -10,7 +10,7 @@ from gputune.core.ranges import in_c, size_name
 from gputune.exports.c.text import array, row, string
 from gputune.exports.model_files import WEIGHTS, weight_spans
 from gputune.library.entry import Entry
-from gputune.plan.plan import ALIGNMENT, FAULT_BYTES, Call, Place, Plan, Route, Sizes
+from gputune.plan.plan import ALIGNMENT, FAULT_BYTES, Cache, Call, Place, Plan, Route, Sizes
 
 
 class _Table:
@@ -59,12 +59,12 @@ class _Steps:
             for step, count in zip(route.steps, nodes, strict=True)
         ]
         bounds = self.bounds.add(row(low, high) for low, high in route.bounds)
-        shapes = self.shapes.add(str(self._formula(shape)) for shape in route.shapes)
+        shapes = self.shapes.add(str(self.formula(shape)) for shape in route.shapes)
         return row(bounds, shapes, self.steps.add(steps), len(steps), sum(nodes))
 
     def call(self, call: Call) -> str:
         places = self.places.add(map(self._place, call.places))
-        return row(self._numbers[call.kernel], int(call.repacks), places, self._formula(call.sizes))
+        return row(self._numbers[call.kernel], int(call.repacks), places, self.formula(call.sizes))
 
     def _place(self, place: Place | None) -> str:
         if place is None:
@@ -75,7 +75,7 @@ class _Steps:
             return row(f"PORTS + {place.at + (len(self._plan.inputs) if place.pool == 'output' else 0)}", 0)
         return row(place.pool.upper(), f"{place.at}u")
 
-    def _formula(self, values: Sizes) -> int:
+    def formula(self, values: Sizes) -> int:
         sizes = {size_name(at): f"sizes[{at}]" for at in range(len(self._plan.sizes))}
         text = "".join(f"values[{at}] = {in_c(value, sizes)}; " for at, value in enumerate(values))
         return self.formulas.setdefault(f"{text}return {len(values)};", len(self.formulas))
@@ -94,8 +94,12 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
     header = len(weights_file) - sum(map(len, spans))
     parts = [row(f"{header}u", row("NOWHERE", 0)), *(row(f"{len(span)}u", place) for span, place in in_file_order)]
     pools = (0, *layout.bytes.values(), plan.arena_bytes, plan.zeroed_bytes, *(port.nbytes for port in ports))
+    cache, past = plan.cache or Cache(0, 0, 0, 0), max(0, len(plan.sizes) - 1)
     counts = {
         "INPUT_COUNT": len(plan.inputs),
+        "CACHE_COUNT": cache.inputs,
+        "CACHE_USE": steps.formula((cache.batch, size_name(past) if plan.cache else 0, cache.new)),
+        "PAST_SIZE": past,
         "PORT_COUNT": len(ports),
         "POOL_COUNT": len(pools),
         "MODEL_SIZE_COUNT": len(plan.sizes),
@@ -106,7 +110,7 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
         "CHECK_COUNT": len(plan.checks),
         "FAULT_BYTES": FAULT_BYTES,
         "MOST_BUFFERS": max([1, *(len(kernel.buffers) for kernel in kernels)]),
-        "MOST_VALUES": max([1, *ranks, *(len(kernel.ranges) for kernel in kernels)]),
+        "MOST_VALUES": max([3, *ranks, *(len(kernel.ranges) for kernel in kernels)]),
         "MOST_SHARED_BYTES": max([0, *(launch.shared_bytes for kernel in kernels for launch in kernel.launches)]),
         "CAPABILITY": entries[0].target.capability if entries else 0,
     }
@@ -120,6 +124,7 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
             "enum {\n" + ",\n".join(f"    {name} = {count}" for name, count in counts.items()) + "\n};",
             f"static const char WEIGHTS_FILE[] = {string(WEIGHTS)};\n"
             f"static const uint32_t WEIGHTS_CRC = {zlib.crc32(weights_file)}u;\n"
+            f"static const long long CACHE_LENGTH = {cache.length};\n"
             f"static const size_t POOL_BYTES[] = {row(*(f'{nbytes}u' for nbytes in pools))};\n"
             f"static const int MODEL_KERNELS[] = {row(*sorted(numbers[name] for name in plan.kernels) or [0])};",
             array(f"{prefix}_port PORT_LIST", port_rows, row("NULL", "NULL", 0, 0, 0)),

@@ -1,7 +1,7 @@
 """Translates ONNX nodes to the graph's: infers shapes node by node, and folds constants on the way."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ from gputune.core.activation import ACTIVATIONS, activation_spelt
 from gputune.core.shapes import MAX_RANK
 from gputune.core.symbols import Dim, Scope, hinted, same, varies
 from gputune.frontend.onnx import size_arithmetic
+from gputune.frontend.onnx.decoder import TOKENS
 from gputune.frontend.onnx.file import import_onnx, opset_of, stored_tensors
 from gputune.frontend.onnx.folding import Folder
 from gputune.frontend.onnx.structure import subgraphs
 from gputune.graph.builder import Builder
 from gputune.graph.constants import NARROW
 from gputune.graph.ir import Node, Value
-from gputune.graph.operators import SETTINGS, SHAPES
+from gputune.graph.operators import SETTINGS, SHAPES, replaced
 from gputune.graph.pooling import describe_pooling
 from gputune.graph.schedule import survives_rounding
 
@@ -57,6 +58,7 @@ class Lowering(Builder):
         self.aliases: dict[str, str] = {}
         self.symbolic: dict[str, Any] = {}  # the small tensors whose numbers are expressions
         self.following: dict[str, set[Dim]] = {}  # for each value that depends on no data, the sizes that it follows
+        self._caches: dict[str, tuple[str, str, Dim]] = {}  # for a past: its cache, and the start and count of new rows
         self.declared = {value.name: value.type for value in (*proto.graph.value_info, *proto.graph.output)}
         self.read = {name for node in proto.graph.node for name in node.input} | {
             value.name for value in proto.graph.output
@@ -77,6 +79,16 @@ class Lowering(Builder):
     def computed(self, node: Node, result: Value) -> Any:
         self.folder.charge(node, [result], [self.graph.constants[name] for name in node.inputs])
         return super().computed(node, result)
+
+    def keep_caches(self, names: Sequence[str], past: Dim, new: Dim) -> None:
+        """These inputs become caches. Their names stay with the past tokens, of which only the shape is ever read."""
+        graph = self.graph
+        start = self.sizes(past, "int64") if varies(past) else self.constant(np.int64(past))
+        for name in names:
+            cache = graph.inputs[graph.inputs.index(name)] = self.new_name()
+            graph.values[cache] = graph.values[name]
+            graph.values[name] = graph.values[name]._replace(shape=replaced(graph.shape(name), TOKENS, past))
+            self._caches[name] = cache, start, new
 
     def add(self, proto: Any) -> None:
         graph, helper = self.graph, self.onnx.helper
@@ -245,6 +257,9 @@ class Lowering(Builder):
         elif node.op == "Attention":
             if self._attention(node):
                 return
+        elif node.op == "Concat" and node.inputs[0] in self._caches:
+            self._append(node)
+            return
         elif node.op == "Gemm":
             self._gemm(node)
             return
@@ -256,6 +271,17 @@ class Lowering(Builder):
         else:
             describe_pooling(graph, node)
         graph.nodes.append(node)
+
+    def _append(self, node: Node) -> None:
+        (cache, start, new), rows, shape = (
+            self._caches[node.inputs[0]],
+            node.inputs[1],
+            self.graph.shape(node.outputs[0]),
+        )
+        if not shape or not same(self.graph.shape(rows)[TOKENS], new):
+            raise ValueError("it does not add one row to the cache for each new token")
+        written = self.emit("TensorScatter", cache, rows, start, axis=(axis := len(shape) + TOKENS))
+        self.aliases[node.outputs[0]] = self.emit("Slice", written, starts=[0], ends=[shape[axis]], axes=[axis])
 
     def _activation(self, node: Node) -> str | None:
         settings = node.attributes

@@ -11,15 +11,19 @@ from gputune.graph.tasks import Work, graph_work, over_bounds, tasks_of
 from gputune.tuner.task import TaskList
 
 
-def onnx_tasks(path: PathLike, shapes: Mapping[str, Sequence[int]], quantization: WeightFormat | None) -> TaskList:
-    sizes = (model := OnnxModel(path)).sizes(shapes)
+def onnx_tasks(
+    path: PathLike, shapes: Mapping[str, Sequence[int]], cache_length: int | None, quantization: WeightFormat | None
+) -> TaskList:
+    sizes = (model := OnnxModel(path, cache_length)).sizes(shapes)
 
     def work(scope: Scope) -> list[Work]:
         graph = replace(model.graph(sizes.shapes(scope.sizes), scope), quantization=quantization)
         return list(map(over_bounds, graph_work(graph)))
 
     try:
-        found = throughout(sizes.labels, sizes.bounds, work)
+        found = throughout(sizes.labels, sizes.bounds, work, sizes.limit)
     except TooManyParts:  # each size is planned when it runs, most of them like the highest
+        if cache_length:
+            raise
         found = [around(sizes.labels, box, [high for _, high in box], work)[1] for box in ones_apart(sizes.bounds)]
     return tasks_of(each for part in found for each in part)
