@@ -8,7 +8,7 @@ import pytest
 
 from gputune.backend.cache import load_library
 from gputune.core.ranges import evaluate
-from gputune.core.symbols import Scope, TooManyParts, around, ends, formula, same, throughout
+from gputune.core.symbols import Limit, Scope, TooManyParts, around, ends, formula, same, throughout
 
 BOUNDS = ((1, 9), (2, 14))
 POINTS = list(itertools.product(*(range(low, high + 1) for low, high in BOUNDS)))
@@ -68,3 +68,16 @@ def test_a_range_that_falls_into_too_many_parts_is_refused_with_the_cause(work, 
     assert len(throughout("n", ((2, 17),), lambda scope: work(*scope.sizes))) == 16
     with pytest.raises(TooManyParts, match=cause):
         throughout("n", ((2, 99),), lambda scope: work(*scope.sizes))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_parts_under_a_limit_are_right_wherever_it_holds(seed):
+    def work(scope):
+        assert sum(scope.hint.values()) <= 14 and sum(scope.sizes) <= 14
+        return scope.box, run(*scope.sizes) + min(scope.sizes[1], 6)
+
+    run = program(seed, OPERATIONS[:4])
+    parts = throughout("ab", BOUNDS, work, Limit(0, 1, 14))
+    for point in (point for point in POINTS if sum(point) <= 14):
+        [size] = [size for box, size in parts if Scope("ab", box).holds(point)]
+        assert ends(size)[0] <= at(size, point) == run(*point) + min(point[1], 6) <= ends(size)[1]
