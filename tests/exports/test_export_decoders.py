@@ -10,7 +10,7 @@ from support import ADD, assert_close
 
 import gputune as gt
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")]
 PROMPT, LENGTH = [5, 17, 40, 3, 29, 8, 11], 16
 
 

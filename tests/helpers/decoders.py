@@ -22,7 +22,7 @@ def optimum(family, folder):
 
 
 def summing(path, total="past + 1", axis=2):
-    """Its logits are sums over the tokens so far. It builds its causal mask and declares its sizes as older exports do."""
+    """Its logits are sums over the tokens so far. Its causal mask and its sizes are written as in older exports."""
     net = Builder(input_ids=["batch", "sequence_length"], past=["batch", 1, "past", 8], attention_mask=["batch", total])
     present = net.Concat("past", net.Unsqueeze(net.Gather(net.random(8, 8), "input_ids"), [1]), axis=axis)
     past, new = net.Shape("past", start=2, end=3), net.Shape("input_ids", start=1)

@@ -162,5 +162,5 @@ def test_other_kinds_of_decoder_are_refused(is_merged, cache_length, tmp_path):
     else:
         present = net.GroupQueryAttention(past, domain="com.microsoft")
     path = net.save(tmp_path / "other.onnx", present, use_cache_branch="bool")
-    with pytest.raises(ValueError, match="export the model again with a recent Optimum"):
+    with pytest.raises(ValueError, match="Export the decoder again with a recent Optimum"):
         gt.load(None, "offline").model(path, cache_length=cache_length)

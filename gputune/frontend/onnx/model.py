@@ -19,8 +19,8 @@ from gputune.graph.operators import Dims, replaced
 from gputune.graph.passes.layouts import infer_layouts
 
 EXPORT_AGAIN = (
-    "Merged decoders, which branch with If, and those with ONNX Runtime's own operators are not supported; "
-    "export the model again with a recent Optimum, and without --optimize"
+    "Export the decoder again with a recent Optimum, and without --optimize: "
+    "older ones may use If or ScatterND, and optimized ones ONNX Runtime's own operators"
 )
 NO_CACHE = f"no input that only a Concat extends into an output. {EXPORT_AGAIN}"
 NO_MASK = "no attention mask whose length is declared as that of the past and the new tokens"

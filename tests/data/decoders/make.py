@@ -1,4 +1,4 @@
-"""Wrote the files beside it: tiny decoders with random weights, as optimum-onnx 0.1 and transformers 4.57 export them."""
+"""Wrote the tiny decoders beside it, with random weights, using optimum-onnx 0.1 and transformers 4.57."""
 
 import lzma
 import tempfile
