@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -105,19 +105,20 @@ class Model:
         return copy
 
     def _execution(self, shapes: tuple[Shape, ...]) -> tuple[Execution, tuple[int, ...]]:
-        given = dict(zip(self.input_names, shapes, strict=True))
         if self._first and (sizes := _sizes_of(self._first.plan, shapes)) is not None:
             return self._first, sizes
+        given = dict(zip(self.input_names, shapes, strict=True))
         if self._network is None or self._network.onnx.cache_length:
             assert self._first
             verb = "loaded" if self._network else "exported"
             raise InputError(f"the model was {verb} for {self._first.plan.describe_inputs()}, not for {given}")
-        onnx = self._network.onnx
-        wide = onnx.decoder.widened(onnx.input_shapes(given)) if onnx.decoder else given
-        execution = self._other(self._network, wide)
-        if (sizes := _sizes_of(execution.plan, shapes)) is None:  # its code needs one length of the past
-            return self._other(self._network, given), ()
-        return execution, sizes
+        if decoder := self._network.onnx.decoder:
+            wide = decoder.widened(self._network.onnx.input_shapes(given))
+            with suppress(InputError):  # the longest of those pasts may be beyond the model's positions
+                execution = self._other(self._network, wide)
+                if (sizes := _sizes_of(execution.plan, shapes)) is not None:
+                    return execution, sizes
+        return self._other(self._network, given), ()
 
     def _other(self, network: "OnnxNetwork", shapes: Mapping[str, Shape]) -> Execution:
         known = self._others.pop(key := tuple(shapes.values()), None)

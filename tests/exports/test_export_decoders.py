@@ -62,8 +62,8 @@ def test_the_example_refuses_bad_input(llama, arguments, cause):
     assert cause in generate(llama[1], *arguments)
 
 
-def test_python_runs_the_export_with_no_compiler(llama, standin):
-    model, reference = gt.load(llama[1].folder, "cuda", compile=False).model(), Reference(llama[0])
+def test_python_runs_the_export(llama):
+    model, reference = gt.load(llama[1].folder, "offline").model(), Reference(llama[0])
     assert (model.input_names, model.output_names) == (["input_ids", "attention_mask", "position_ids"], ["logits"])
     for ids in (PROMPT[:3], [1], [2, 3]):
         inputs, _, expected = reference.step(ids)

@@ -56,14 +56,16 @@ def test_a_padded_batch_and_then_another_sequence_use_the_same_cache(tmp_path):
     shapes = {"input_ids": (gt.Range(1, 3), gt.Range(1, 4))}
     model = gt.load(None, "offline").model(path := optimum("mistral", tmp_path), shapes, cache_length=8)
     follow(model, Reference(path, batch=3), (4, 1, 2, 1))
+    for cache in model._caches._arrays:
+        cache.view("float32")[:] = np.nan
     follow(model, Reference(path), (1, 1, 2))
+    follow(model, Reference(path, batch=2), (2, 1))
     assert len(model._first.plan.routes) == 6
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("cache_length", [None, POSITIONS])
-def test_the_past_may_be_a_shape_of_its_own(runner, path, cache_length, monkeypatch):
-    monkeypatch.setattr(decoder, "FIRST_TOTAL", 8)
+def test_the_past_may_be_a_shape_of_its_own(runner, path, cache_length):
     follow(gt.load(None, runner).model(path, cache_length=cache_length), Reference(path), (1, 1, 1, 12, 1), runner)
 
 

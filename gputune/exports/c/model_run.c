@@ -194,7 +194,8 @@ prefix_status prefix_context_run(prefix_context* context, const long long* sizes
                     MODEL_SIZES[PAST_SIZE].name, use.past, context->tokens);
     if (use.past && use.batch != context->batch)
         return fail(error, PREFIX_SIZE_OUT_OF_RANGE,
-                    "the cache holds a batch of %lld, which a batch of %lld cannot continue", context->batch, use.batch);
+                    "the cache holds a batch of %lld, which a batch of %lld cannot continue", context->batch,
+                    use.batch);
     route_graph* graph = &context->graphs[route];
     int fits = graph->fits;
     for (int i = 0; i < count; ++i) fits = fits && sizes[i] == graph->sizes[i];
