@@ -142,7 +142,11 @@ class CompiledGraph:
         note_use(captured, args, sizes)
         if current:
             current.graphs.append((planned.layers, sizes))
-        return captured.module(*args) if current and current.is_rehearsal else planned.module.forward(sizes, *args)
+        run = captured.module if current and current.is_rehearsal else functools.partial(planned.module.forward, sizes)
+        results = run(*args)
+        if current and current.calls is not None:
+            current.calls.append((run, args, tuple(results)))
+        return results
 
     def _planned(self, args: Sequence[Any], sizes: Sizes, copies: Weights) -> Planned:
         captured, options, loader = self._captured, self._options, self._backend.loader

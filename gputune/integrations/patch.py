@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+import threading
 import types
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import replace
@@ -17,6 +18,7 @@ from gputune.core.errors import Error
 from gputune.frontend.torch.calls import Caller, NotOneGraph, Visit, plain_module, rehearsal
 from gputune.graph.tasks import at_sizes
 from gputune.integrations.backend import Options, PatchedLayer, Store
+from gputune.integrations.replay import Replay, stays_as_it_is
 
 if TYPE_CHECKING:
     from gputune.api.library import Library
@@ -39,6 +41,7 @@ class _Patch:
         self.latest: list[Any] | None = None  # the layers and sizes of the last call's graphs
         self._backend = library.backend.with_options(Options.checked(**options))
         self._has_steps = True  # unless the model cannot be traced whole with a cache that grows in place
+        self.generating = threading.local()
         self._callers: Any = WeakIdKeyDictionary()
         self._views: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -61,8 +64,11 @@ class _Patch:
         if self._has_steps and hasattr(sys.modules.get("transformers.cache_utils"), "DynamicSlidingWindowLayer"):
             from gputune.integrations.kv_cache import step
 
+            whole = functools.partial(call, may_break=False)
+            if not args and (replay := getattr(self.generating, "replay", None)):
+                whole = functools.partial(replay, current, whole)
             try:
-                result = step(module, functools.partial(call, may_break=False), args, kwargs)
+                result = step(module, whole, args, kwargs)
             except NotOneGraph:
                 self._has_steps = False
         result = call(kwargs) if result is None else result
@@ -171,11 +177,20 @@ def _view_class(base: Any) -> Any:
     def forward(self: _View, *args: Any, **kwargs: Any) -> Any:
         return self._gputune_run(types.MethodType(base.forward, self._gputune_plain), args, kwargs)
 
+    def generate(self: _View, *args: Any, **kwargs: Any) -> Any:
+        own = self._gputune_patch.generating
+        own.replay = Replay() if stays_as_it_is(self._gputune_plain, args, kwargs) else None
+        try:
+            return base.generate(self, *args, **kwargs)
+        finally:
+            own.replay = None
+
     members = {"__module__": base.__module__, "__slots__": ("_gputune_plain", "_gputune_patch"), "forward": forward}
     if hasattr(base, "get_compiled_call"):  # with a static cache, generate() would turn to PyTorch's own compiler
         members["get_compiled_call"] = lambda self, *settings: self.__call__
     if hasattr(base, "_valid_auto_compile_criteria"):
         members["_valid_auto_compile_criteria"] = _counts_as_compiled
+        members["generate"] = functools.wraps(base.generate)(generate)
     return types.new_class(base.__name__, (_View, base), exec_body=lambda body: body.update(members))
 
 

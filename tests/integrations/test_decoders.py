@@ -1,7 +1,6 @@
 """A patched decoder's steps: their launches, their cache, and `generate()`."""
 
 import copy
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 from torch_models import Function  # noqa: E402
 
 from benchmarks.gpu.llama import Sizes, pack_randomly, random_llama  # noqa: E402
+from gputune.frontend.torch.calls import Caller  # noqa: E402
 from gputune.integrations import kv_cache  # noqa: E402
 from gputune.runtime.execution import Execution  # noqa: E402
 
@@ -131,6 +131,24 @@ def test_a_second_turn_goes_on_from_the_same_cache_and_old_views_keep_their_valu
 
 
 @pytest.mark.long
+def test_tokens_skip_dynamo_only_while_no_code_of_the_users_can_change_the_model(monkeypatch):
+    fast, ids = patched(model := model_of("llama", num_hidden_layers=1)), torch.randint(2, 96, (1, 5))
+    traced, call = [], Caller.__call__
+    monkeypatch.setattr(Caller, "__call__", lambda *args, **named: traced.append(1) or call(*args, **named))
+    for _ in range(2):
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
+        same_answer(fast, model, ids, 6)
+    assert len(traced) == 4
+
+    def flipping(ids, scores):
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
+        return scores
+
+    same_answer(fast, model, ids, 6, logits_processor=[flipping])
+    assert len(traced) == 10
+
+
+@pytest.mark.long
 def test_on_a_gpu_generate_runs_a_token_ahead_and_takes_it_back_at_the_end(monkeypatch, runs):
     model, ids = model_of("llama", num_hidden_layers=1), torch.randint(2, 96, (1, 5))
     end = {"eos_token_id": model.generate(ids, max_new_tokens=3)[0, -1].item()}
@@ -139,7 +157,8 @@ def test_on_a_gpu_generate_runs_a_token_ahead_and_takes_it_back_at_the_end(monke
     monkeypatch.setattr(
         deferred, "is_supported", lambda _, *rest, **named: supported(torch.device("cuda"), *rest, **named)
     )
-    monkeypatch.setattr(torch, "Event", lambda **_: SimpleNamespace(record=lambda: None, synchronize=lambda: None))
+    event = {"__init__": lambda self, **_: None, "record": lambda self: None, "synchronize": lambda self: None}
+    monkeypatch.setattr(torch, "Event", type("Event", (), event))
     got, expected = same_answer(patched(model), model, ids, 8, **end)
     assert len(runs) == len(expected.logits) + 1 and len({execution for execution, _, _ in runs[1:]}) == 1
     torch.testing.assert_close(*(each.past_key_values.layers[0].values for each in (got, expected)), rtol=0, atol=1e-3)

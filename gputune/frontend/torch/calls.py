@@ -38,6 +38,7 @@ class Visit:
     store: Any = None  # for what is derived from frozen weights
     is_rehearsal: bool = False  # then PyTorch's own operators compute
     graphs: list[Any] = field(default_factory=list)  # what each of them had to say
+    calls: list[Any] | None = None  # where they are wanted: each graph's function, arguments and results
 
 
 visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
