@@ -64,7 +64,7 @@ class Decoder(nn.Module):
 
     def generate(self, ids: Any, max_new_tokens: int, **settings: Any) -> Any:
         """Greedily. As in transformers, the host waits for each token."""
-        shape = len(ids), self.key_heads, ids.shape[1] + max_new_tokens, self.head
+        shape = len(ids), self.key_heads, (ids.shape[1] + max_new_tokens) // 128 * 128 + 128, self.head
         caches = [[self.norm.weight.new_zeros(shape) for _ in "kv"] for _ in range(len(self.blocks))]
         tokens, start = [ids], ids.new_zeros(())
         for _ in range(max_new_tokens):

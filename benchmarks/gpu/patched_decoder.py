@@ -26,11 +26,11 @@ AGREEING = 4  # tokens. Later ones may part ways at a near tie
 def timed(model: Any, ids: Any, new: int) -> tuple[float, Any]:
     """The seconds for one more token, without the prompt's; and the tokens."""
     times = []
-    for count in (new, new // 4, new):  # the first compiles
+    for count in (new // 4, new) * 2:  # the first two compile
         started = time.perf_counter()
         tokens = model.generate(ids, max_new_tokens=count, min_new_tokens=count, do_sample=False).cpu()
         times.append(time.perf_counter() - started)
-    return (times[2] - times[1]) / (new - new // 4), tokens
+    return (times[3] - times[2]) / (new - new // 4), tokens
 
 
 def bytes_of_a_token(model: Any, sizes: Sizes, length: int) -> int:

@@ -59,7 +59,7 @@ def install_torch() -> None:
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self: self
     torch.cuda.Event, torch.cuda.synchronize = Event, lambda: None
     # Dynamo traces nothing under the clock that torch_gpu's streams bring, so a warm-up stays on the current one.
-    torch.cuda.Stream = lambda: None
+    torch.cuda.Stream = type("Stream", (), {"__new__": lambda cls: None})
     torch.cuda.stream = lambda stream: torch_gpu.stream(stream) if stream else contextlib.nullcontext()
 
 

@@ -1,10 +1,17 @@
 """A patched decoder's steps: their launches, their cache, and `generate()`."""
 
 import copy
+from dataclasses import replace
 
 import pytest
+from support import built_in
 
 import gputune as gt
+from gputune.backend.gpu import Gpu
+from gputune.core.trial import TrialError
+from gputune.library.checks.on_gpu import run_probe
+from gputune.library.checks.probe import operator_probes
+from gputune.runner.check import check_kernel
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -204,6 +211,22 @@ def test_what_a_step_ran_can_be_tuned_saved_and_exported(tmp_path):
     gt.export(tmp_path / "r.h5", tmp_path / "kernels")
     same_answer(fast := gt.load(tmp_path / "kernels", "offline", strict=True).patch(model), model, ids)
     assert {layer.reason for layer in fast.gputune_layers} == {"exact"}
+
+
+@pytest.mark.long
+def test_a_projection_is_timed_on_a_gpu_and_a_wrong_write_to_its_cache_is_caught(standin, tmp_path):
+    step = gt.Projection((1, 16), (24, 16), weight_parts=(8, 8, 8), cache_shape=(2, 5, 4), rotates=True)
+    assert gt.tune(step, trials=1, runner="cuda").tasks[0].evidence == "measured"
+    operator, gpu = built_in(step), Gpu()
+    kernel = operator.render(config := operator.default())
+    kernel = replace(kernel, source=kernel.source.replace("keys + addends.position)", "keys)"))
+    with pytest.raises(TrialError, match="k_cache"):
+        check_kernel(gpu, kernel, gpu.load(kernel), operator.cases()[0], step.tolerance(False, 1))
+    queries, *caches = operator_probes(operator, config)
+    run_probe(gpu, kernel, gpu.load(kernel), queries)
+    for probe in caches:
+        with pytest.raises(TrialError, match="outputs are wrong"):
+            run_probe(gpu, kernel, gpu.load(kernel), probe)
 
 
 def written(cache, rows, start):

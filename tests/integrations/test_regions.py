@@ -172,7 +172,7 @@ def test_a_static_cache_is_written_in_place():
     for at in torch.arange(3)[:, None]:
         close(fast(caches[0], at, x := torch.randn(1, 4)), function(caches[1], at, x))
     close(*caches)
-    assert left_to_pytorch(lambda: fast(caches[0], at, x)) == ["index_copy_"]
+    assert left_to_pytorch(lambda: fast(caches[0], at, x)) == []
 
 
 @pytest.mark.parametrize("index", [4, -1])
