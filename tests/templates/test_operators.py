@@ -70,7 +70,9 @@ def assert_vendor_agrees(workload, case):
             call(**{name: tensor(name, array) for name, array in workload.vendor_inputs(case.inputs).items()}),
             tensor("y", case.expected),
         )
-        torch.testing.assert_close(got.reshape(expected.shape), expected)
+        # A projection's reference rounds the normalised input, which these float64 calls do not.
+        rounding = {"rtol": 0, "atol": 8 * workload.element.epsilon} if getattr(workload, "staged_bytes", 0) else {}
+        torch.testing.assert_close(got.reshape(expected.shape), expected, **rounding)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
