@@ -40,7 +40,7 @@ class _Patch:
         self.store = Store()
         self.latest: list[Any] | None = None  # the layers and sizes of the last call's graphs
         self._backend = library.backend.with_options(Options.checked(**options))
-        self._has_steps = True  # unless the model cannot be traced whole with a cache that grows in place
+        self._untraced: set[Any] = set()  # the kinds of call that are not one graph with a cache that grows in place
         self.generating = threading.local()
         self._callers: Any = WeakIdKeyDictionary()
         self._views: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -61,7 +61,9 @@ class _Patch:
         if hooks not in (callers := self._callers.setdefault(current.owner, {})):
             callers[hooks] = Caller(self._backend)
         call, result = functools.partial(callers[hooks], current, module, function, args), None
-        if self._has_steps and hasattr(sys.modules.get("transformers.cache_utils"), "DynamicSlidingWindowLayer"):
+        has_caches = hasattr(sys.modules.get("transformers.cache_utils"), "DynamicSlidingWindowLayer")
+        kind = type(module), *(name for name, each in kwargs.items() if each is not None and each is not False)
+        if has_caches and kind not in self._untraced:
             from gputune.integrations.kv_cache import step
 
             whole = functools.partial(call, may_break=False)
@@ -70,7 +72,7 @@ class _Patch:
             try:
                 result = step(module, whole, args, kwargs)
             except NotOneGraph:
-                self._has_steps = False
+                self._untraced.add(kind)
         result = call(kwargs) if result is None else result
         self.latest = current.graphs
         if not current.graphs and next(module.parameters(), None) is not None:

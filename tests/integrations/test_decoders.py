@@ -149,6 +149,14 @@ def test_tokens_skip_dynamo_only_while_no_code_of_the_users_can_change_the_model
 
 
 @pytest.mark.long
+def test_a_call_that_is_not_one_graph_leaves_later_steps_as_they_were(runs):
+    fast, ids = patched(model := model_of("llama", num_hidden_layers=1)), torch.randint(2, 96, (1, 5))
+    fast.generate(ids, max_new_tokens=2, output_hidden_states=True, **GREEDY)
+    same_answer(fast, model, ids, 2)
+    assert "projection" in runs[-1][2]
+
+
+@pytest.mark.long
 def test_on_a_gpu_generate_runs_a_token_ahead_and_takes_it_back_at_the_end(monkeypatch, runs):
     model, ids = model_of("llama", num_hidden_layers=1), torch.randint(2, 96, (1, 5))
     end = {"eos_token_id": model.generate(ids, max_new_tokens=3)[0, -1].item()}

@@ -115,7 +115,7 @@ class Caller:
         try:
             with torch.no_grad(), torch._dynamo.config.patch(self._settings):
                 if (
-                    not self._has_breaks
+                    not (self._has_breaks and may_break)
                     and torch._C._len_torch_dispatch_stack() == 0
                     and not torch._dynamo.config.disable
                 ):
@@ -123,7 +123,7 @@ class Caller:
                         with _for_inference(module, False):
                             return self._whole(function, args, kwargs)
                     except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit):
-                        self._has_breaks = may_break  # found while tracing, so nothing has run
+                        self._has_breaks |= may_break  # found while tracing, so nothing has run
                 if not may_break:
                     raise NotOneGraph
                 with _for_inference(module, True):
