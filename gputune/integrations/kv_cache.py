@@ -4,7 +4,7 @@ The user's cache stays a DynamicCache, whose keys and values become views of lon
 buffers, as it would be a StaticCache's. A buffer only ever gains rows: a cache that was cut or reordered gets new ones.
 """
 
-import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +14,8 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 
 ROOM = 256  # tokens, by which buffers grow. Moving a cache takes as long as reading it for two
 
-_buffers: Any = WeakIdKeyDictionary()  # by the user's cache
+Call = Callable[[Mapping[str, Any], Any], Any]  # of the keywords, and of an object that lives as long as the buffers
+_buffers: Any = WeakIdKeyDictionary()  # by the first keys of the user's cache, so that they go when those do
 
 
 class _Rows:
@@ -68,14 +69,13 @@ class _Buffers:
             for layer in layers:  # each frees its old tensors before the next has new ones
                 self.cache.layers.append(own := _Layer(layer, self.rows[layer.keys.shape[2]], self.seen))
                 own.show(layer, self.length)
-        self.shown = _tensors(layers)
+        self.shown = list(map(weakref.ref, _tensors(layers)))
 
     def serve(self, layers: Sequence[Any]) -> bool:
         has_room = all(self.length < rows.offset + rows.capacity for rows in self.rows.values())
-        tensors = _tensors(layers)
-        return has_room and len(tensors) == len(self.shown) and all(map(operator.is_, tensors, self.shown))
+        return has_room and list(map(id, _tensors(layers))) == [id(each()) for each in self.shown]
 
-    def step(self, call: Callable[[Mapping[str, Any]], Any], kwargs: Mapping[str, Any], name: str) -> Any:
+    def step(self, call: Call, kwargs: Mapping[str, Any], name: str) -> Any:
         """`name` is the keyword of the user's cache."""
         given, cache = {**kwargs, name: self.cache}, kwargs[name]
         self.seen.fill_(self.length)
@@ -86,11 +86,11 @@ class _Buffers:
             end = max(rows.offset + rows.capacity for rows in self.rows.values())
             given["attention_mask"] = mask = torch.nn.functional.pad(mask, (0, end - mask.shape[1]))
             torch._dynamo.maybe_mark_dynamic(mask, 1)
-        result = call(given)
+        result = call(given, self)
         self.length += 1
         for own, layer in zip(self.cache.layers, cache.layers, strict=True):
             own.show(layer, self.length)
-        self.shown = _tensors(cache.layers)
+        self.shown = list(map(weakref.ref, _tensors(cache.layers)))
         if isinstance(result, tuple):
             return tuple(cache if each is self.cache else each for each in result)
         for key in [key for key, each in result.items() if each is self.cache]:
@@ -102,12 +102,12 @@ def _tensors(layers: Sequence[Any]) -> list[Any]:
     return [each for layer in layers for each in (layer.keys, layer.values)]
 
 
-def step(model: Any, call: Callable[[Mapping[str, Any]], Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def step(model: Any, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Makes the call with other keywords, if it adds one token to a DynamicCache. Gives None otherwise."""
     name = next((name for name, each in kwargs.items() if type(each) is DynamicCache), "")
-    if not name:
+    if not name or not (cache := kwargs[name]).layers or getattr(cache.layers[0], "keys", None) is None:
         return None
-    cache, known = kwargs[name], _buffers.pop(kwargs[name], None)
+    known = _buffers.pop(cache.layers[0].keys, None)
     if not _is_one_token(model, args, kwargs, cache.get_seq_length()) or cache.offloading:
         return None
     if any(getattr(layer, "record_past", False) for layer in cache.layers):
@@ -118,7 +118,7 @@ def step(model: Any, call: Callable[[Mapping[str, Any]], Any], args: Sequence[An
         del known
         known = _Buffers(cache.layers)
     result = known.step(call, kwargs, name)
-    _buffers[cache] = known
+    _buffers[cache.layers[0].keys] = known
     return result
 
 

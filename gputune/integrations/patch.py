@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch.nn.modules import module as modules
@@ -66,9 +66,12 @@ class _Patch:
         if has_caches and kind not in self._untraced:
             from gputune.integrations.kv_cache import step
 
-            whole = functools.partial(call, may_break=False)
-            if not args and (replay := getattr(self.generating, "replay", None)):
-                whole = functools.partial(replay, current, whole)
+            def whole(given: Mapping[str, Any], buffers: Any) -> Any:
+                traced = functools.partial(call, may_break=False)
+                if args or (replays := getattr(self.generating, "replays", None)) is None:
+                    return traced(given)
+                return replays.setdefault(buffers, Replay())(current, traced, given)
+
             try:
                 result = step(module, whole, args, kwargs)
             except NotOneGraph:
@@ -181,11 +184,11 @@ def _view_class(base: Any) -> Any:
 
     def generate(self: _View, *args: Any, **kwargs: Any) -> Any:
         own = self._gputune_patch.generating
-        own.replay = Replay() if stays_as_it_is(self._gputune_plain, args, kwargs) else None
+        own.replays = WeakKeyDictionary() if stays_as_it_is(self._gputune_plain, args, kwargs) else None
         try:
             return base.generate(self, *args, **kwargs)
         finally:
-            own.replay = None
+            own.replays = None
 
     members = {"__module__": base.__module__, "__slots__": ("_gputune_plain", "_gputune_patch"), "forward": forward}
     if hasattr(base, "get_compiled_call"):  # with a static cache, generate() would turn to PyTorch's own compiler

@@ -1,6 +1,8 @@
 """A patched decoder's steps: their launches, their cache, and `generate()`."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 
@@ -85,6 +87,25 @@ def test_a_cache_outgrows_its_buffers(window, monkeypatch, runs):
     assert all("projection" in launches for _, _, launches in runs[1:])
     rows = got.past_key_values.layers[0].keys.untyped_storage().nbytes() // (2 * 16 * 4)
     assert rows == (8 if window else 20)
+
+
+@pytest.mark.long
+def test_buffers_are_freed_when_the_cache_outgrows_or_drops_them(monkeypatch):
+    monkeypatch.setattr(kv_cache, "ROOM", 4)
+    made, alive, make = [], [], kv_cache._Layer.__init__
+
+    def noting(self, *args):
+        gc.collect()
+        alive.append(sum(each() is not None for each in made))
+        make(self, *args)
+        made.append(weakref.ref(self))
+
+    monkeypatch.setattr(kv_cache._Layer, "__init__", noting)
+    fast, cache = patched(model_of("llama", num_hidden_layers=1)), transformers.DynamicCache()
+    fast.generate(torch.randint(2, 96, (1, 5)), max_new_tokens=6, past_key_values=cache)
+    cache.reset()
+    gc.collect()
+    assert alive == [0, 0] and not any(each() for each in made)
 
 
 @pytest.mark.long
