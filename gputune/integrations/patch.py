@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch.nn.modules import module as modules
@@ -40,7 +40,7 @@ class _Patch:
         self.store = Store()
         self.latest: list[Any] | None = None  # the layers and sizes of the last call's graphs
         self._backend = library.backend.with_options(Options.checked(**options))
-        self._has_steps = True  # unless the model cannot be traced whole with a cache that grows in place
+        self._untraced: set[Any] = set()  # the kinds of call that are not one graph with a cache that grows in place
         self.generating = threading.local()
         self._callers: Any = WeakIdKeyDictionary()
         self._views: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -61,16 +61,21 @@ class _Patch:
         if hooks not in (callers := self._callers.setdefault(current.owner, {})):
             callers[hooks] = Caller(self._backend)
         call, result = functools.partial(callers[hooks], current, module, function, args), None
-        if self._has_steps and hasattr(sys.modules.get("transformers.cache_utils"), "DynamicSlidingWindowLayer"):
+        has_caches = hasattr(sys.modules.get("transformers.cache_utils"), "DynamicSlidingWindowLayer")
+        kind = type(module), *(name for name, each in kwargs.items() if each is not None and each is not False)
+        if has_caches and kind not in self._untraced:
             from gputune.integrations.kv_cache import step
 
-            whole = functools.partial(call, may_break=False)
-            if not args and (replay := getattr(self.generating, "replay", None)):
-                whole = functools.partial(replay, current, whole)
+            def whole(given: Mapping[str, Any], buffers: Any) -> Any:
+                traced = functools.partial(call, may_break=False)
+                if args or (replays := getattr(self.generating, "replays", None)) is None:
+                    return traced(given)
+                return replays.setdefault(buffers, Replay())(current, traced, given)
+
             try:
                 result = step(module, whole, args, kwargs)
             except NotOneGraph:
-                self._has_steps = False
+                self._untraced.add(kind)
         result = call(kwargs) if result is None else result
         self.latest = current.graphs
         if not current.graphs and next(module.parameters(), None) is not None:
@@ -179,11 +184,11 @@ def _view_class(base: Any) -> Any:
 
     def generate(self: _View, *args: Any, **kwargs: Any) -> Any:
         own = self._gputune_patch.generating
-        own.replay = Replay() if stays_as_it_is(self._gputune_plain, args, kwargs) else None
+        own.replays = WeakKeyDictionary() if stays_as_it_is(self._gputune_plain, args, kwargs) else None
         try:
             return base.generate(self, *args, **kwargs)
         finally:
-            own.replay = None
+            own.replays = None
 
     members = {"__module__": base.__module__, "__slots__": ("_gputune_plain", "_gputune_patch"), "forward": forward}
     if hasattr(base, "get_compiled_call"):  # with a static cache, generate() would turn to PyTorch's own compiler

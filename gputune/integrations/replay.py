@@ -33,7 +33,7 @@ def stays_as_it_is(model: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
 
 def _form(kwargs: Mapping[str, Any]) -> list[Any]:
     """A container may hold anything, so it equals no other."""
-    plain = {name: object() if isinstance(x, list | tuple | Mapping) else x for name, x in kwargs.items()}
+    plain: Any = {name: object() if isinstance(x, list | tuple | Mapping) else x for name, x in kwargs.items()}
     return [(name, (x.shape, x.stride(), x.dtype, x.device) if torch.is_tensor(x) else x) for name, x in plain.items()]
 
 

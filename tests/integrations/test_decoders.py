@@ -1,6 +1,8 @@
 """A patched decoder's steps: their launches, their cache, and `generate()`."""
 
 import copy
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -95,6 +97,25 @@ def test_a_cache_outgrows_its_buffers(window, monkeypatch, runs):
 
 
 @pytest.mark.long
+def test_buffers_are_freed_when_the_cache_outgrows_or_drops_them(monkeypatch):
+    monkeypatch.setattr(kv_cache, "ROOM", 4)
+    made, alive, make = [], [], kv_cache._Layer.__init__
+
+    def noting(self, *args):
+        gc.collect()
+        alive.append(sum(each() is not None for each in made))
+        make(self, *args)
+        made.append(weakref.ref(self))
+
+    monkeypatch.setattr(kv_cache._Layer, "__init__", noting)
+    fast, cache = patched(model_of("llama", num_hidden_layers=1)), transformers.DynamicCache()
+    fast.generate(torch.randint(2, 96, (1, 5)), max_new_tokens=6, past_key_values=cache)
+    cache.reset()
+    gc.collect()
+    assert alive == [0, 0] and not any(each() for each in made)
+
+
+@pytest.mark.long
 def test_batches_with_left_padding_sampling_and_a_streamer(runs):
     fast = patched(model := model_of("llama", num_hidden_layers=1))
     for batch in (3, 16):
@@ -153,6 +174,14 @@ def test_tokens_skip_dynamo_only_while_no_code_of_the_users_can_change_the_model
 
     same_answer(fast, model, ids, 6, logits_processor=[flipping])
     assert len(traced) == 10
+
+
+@pytest.mark.long
+def test_a_call_that_is_not_one_graph_leaves_later_steps_as_they_were(runs):
+    fast, ids = patched(model := model_of("llama", num_hidden_layers=1)), torch.randint(2, 96, (1, 5))
+    fast.generate(ids, max_new_tokens=2, output_hidden_states=True, **GREEDY)
+    same_answer(fast, model, ids, 2)
+    assert "projection" in runs[-1][2]
 
 
 @pytest.mark.long
