@@ -62,7 +62,7 @@ class Node:
     with a WeightFormat as its `format`, (x, codes, bias, scales);
     Add and Mul with two inputs and NumPy's broadcasting; Activation, with the attribute `function`;
     Attention (q, k, v, mask), on 4 axes, with `causal` and `scale`; Rsqrt; Sizes, whose `sizes` are its
-    numbers; TensorScatter (cache, rows, start), which writes the rows into the cache, an input that nothing else reads,
+    numbers; CacheWrite (cache, rows, start), which writes the rows into the cache, an input that nothing else reads,
     from `start` on along `axis`. Settings, such as a Slice's starts, are attributes and never inputs.
     An Add's `host` is an input that must not be rounded first: the layer that gives it takes the other as its residual.
     """
@@ -114,7 +114,7 @@ class Graph:
 
     @cached_property
     def cache_writes(self) -> list[Node]:
-        return [node for node in self.nodes if node.op == "TensorScatter"]
+        return [node for node in self.nodes if node.op == "CacheWrite"]
 
     def is_weight(self, value: str) -> bool:
         """Whether it depends on no input."""

@@ -24,7 +24,7 @@ REDUCTIONS = tuple(
     f"Reduce{name}" for name in ("Sum", "Prod", "Max", "Min", "Mean", "L1", "SumSquare", "L2", "LogSumExp")
 )
 KEEPING_SHAPE = (
-    *("Identity", "Dropout", "CastLike", "Softmax", "LogSoftmax", "CumSum", "Trilu", "LRN", "TensorScatter"),
+    *("Identity", "Dropout", "CastLike", "Softmax", "LogSoftmax", "CumSum", "Trilu", "LRN", "CacheWrite"),
     *(f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "RMS")),
 )
 # The attribute that each input becomes, if any.

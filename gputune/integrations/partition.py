@@ -27,7 +27,7 @@ def refusal(graph: Graph, node: Node) -> str:
     """Why PyTorch should run a node that is in no layer, or nothing."""
     if node.op in ("MatMul", "Attention") and not node.note:
         return "no kernel has its form, or takes the sizes that vary in it"
-    if node.op == "TensorScatter":
+    if node.op == "CacheWrite":
         return ""
     try:
         generated(graph, node)

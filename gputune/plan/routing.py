@@ -132,7 +132,7 @@ class Router:
         return self._tensors[name]
 
     def _add_node(self, node: Node) -> None:
-        if node.op == "TensorScatter":
+        if node.op == "CacheWrite":
             cache, rows, start = map(self._tensor, node.inputs)
             written = cache_write(cache, rows, start, node.attributes["axis"], node.attributes.get("wraps", False))
             self._generator.copy(written, cache.storage)

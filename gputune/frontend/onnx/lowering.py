@@ -280,7 +280,7 @@ class Lowering(Builder):
         )
         if not shape or not same(self.graph.shape(rows)[TOKENS], new):
             raise ValueError("it does not add one row to the cache for each new token")
-        written = self.emit("TensorScatter", cache, rows, start, axis=(axis := len(shape) + TOKENS))
+        written = self.emit("CacheWrite", cache, rows, start, axis=(axis := len(shape) + TOKENS))
         self.aliases[node.outputs[0]] = self.emit("Slice", written, starts=[0], ends=[shape[axis]], axes=[axis])
 
     def _activation(self, node: Node) -> str | None:

@@ -20,7 +20,7 @@ def _cache_write(c: Call) -> str:
     require(c.shape_of(rows) == replaced(c.shape, axis, *c.shape_of(index)), "with a whole row for each index")
     start = index if wraps else _start(graph, index) or index
     require(start != index or c.shape_of(index) == (1,), "for one row, or for rows that follow each other")
-    return c.to.emit("TensorScatter", c.x, rows, start, axis=axis, wraps=wraps)
+    return c.to.emit("CacheWrite", c.x, rows, start, axis=axis, wraps=wraps)
 
 
 def _start(graph: Graph, index: str) -> str | None:

@@ -278,7 +278,7 @@ class Traced(Builder):
         for node in reversed(self.graph.nodes):
             origin = self.origins[node]
             has_effect = node.note and (origin.is_impure() or not hasattr(origin.target, "_schema"))
-            if has_effect or node.op == "TensorScatter" or needed.intersection(node.outputs):
+            if has_effect or node.op == "CacheWrite" or needed.intersection(node.outputs):
                 kept.append(node)
                 needed.update(node.inputs)
         self.graph.nodes = kept[::-1]

@@ -129,7 +129,7 @@ class _Wiring(NamedTuple):
         for name, (origin, order) in zip("kv", self.stored[1:], strict=True):
             shape = origin.view.shape
             for root, view, _ in origins(graph, origin.root, ()) if order == HEADS else ():
-                is_cache = graph.producer(root, "TensorScatter") and len(graph.shape(root)) == 4
+                is_cache = graph.producer(root, "CacheWrite") and len(graph.shape(root)) == 4
                 if is_cache and view.shape == shape and view == View.whole(graph.shape(root)).cut(2, 0, shape[2]):
                     found[name] = Operand.of(graph, root)
         return found if len(found) == 2 and found["k"].value == found["v"].value else {}
