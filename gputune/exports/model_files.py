@@ -29,8 +29,8 @@ def model_files(plan: Plan) -> dict[str, bytes]:
 
     described = {
         "sizes": plan.sizes,
-        "inputs": [port._asdict() for port in plan.inputs],
-        "outputs": [port._asdict() for port in plan.outputs],
+        "inputs": list(map(_described, plan.inputs)),
+        "outputs": list(map(_described, plan.outputs)),
         "kernels": sorted(plan.kernels),
         "weights": [{"dtype": weight.dtype.name, "shape": weight.shape} for weight in plan.weights],
         "packed": plan.packed,
@@ -47,6 +47,10 @@ def model_files(plan: Plan) -> dict[str, bytes]:
         PLAN: json.dumps(described, default=int).encode() + b"\n",
         WEIGHTS: save({f"weight{number}": _stored(weight) for number, weight in enumerate(plan.weights)}),
     }
+
+
+def _described(port: Port) -> dict[str, Any]:
+    return {key: value for key, value in port._asdict().items() if value is not None}
 
 
 def _stored(weight: Array) -> Array:
@@ -68,7 +72,7 @@ def read_plan(files: Mapping[str, bytes], kernels: Mapping[str, Kernel]) -> Plan
     return Plan(
         sizes=_tuples(plan["sizes"]),
         inputs=tuple(Port(**port) for port in plan["inputs"]),
-        outputs=tuple(Port(**port) for port in plan["outputs"]),
+        outputs=tuple(Port(**port | {"counted": _tuples(port.get("counted"))}) for port in plan["outputs"]),
         routes=tuple(map(_route, plan["routes"])),
         kernels={name: kernels[name] for name in plan["kernels"]},
         weights=tuple(

@@ -50,6 +50,9 @@ class Port(NamedTuple):
     name: str
     dtype: str  # as NumPy and ml_dtypes spell it
     nbytes: int
+    # Of an output that is padded to its shape: the axis whose length depends on the data, and the number of the output
+    # that holds this length, as one int64. Such counts follow the model's own outputs.
+    counted: tuple[int, int] | None = None
 
 
 class Cache(NamedTuple):
@@ -105,6 +108,11 @@ class Plan:
     def given_inputs(self) -> tuple[Port, ...]:
         """Those that the caller fills."""
         return self.inputs[: -self.cache.inputs] if self.cache else self.inputs
+
+    @property
+    def given_outputs(self) -> tuple[Port, ...]:
+        """Those that the caller gets."""
+        return self.outputs[: min((port.counted[1] for port in self.outputs if port.counted), default=None)]
 
     @property
     def arena_bytes(self) -> int:

@@ -42,12 +42,13 @@ class Planner:
         arena_bytes = max((place.at + place.nbytes for place in places.values()), default=0)
         self._signatures |= router.signatures
         steps = tuple(tuple(self._call(use, places) for use in step) for step in router.steps)
-        for pool, names, tensors in (
-            ("input", self._inputs, router.inputs),
-            ("output", self._output_names, router.outputs),
+        counts = [f"count {at}" for at in range(len(self._output_names), len(router.outputs))]
+        for pool, names, tensors, counted in (
+            ("input", self._inputs, router.inputs, {}),
+            ("output", [*self._output_names, *counts], router.outputs, router.counted),
         ):
             for at, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
-                known = self._ports.get((pool, at), Port(name, tensor.dtype, 0))
+                known = self._ports.get((pool, at), Port(name, tensor.dtype, 0, counted.get(at)))
                 self._ports[pool, at] = known._replace(nbytes=max(known.nbytes, tensor.nbytes))
         shapes = (*self._inputs.values(), *(tuple(map(formula, tensor.shape)) for tensor in router.outputs))
         self._routes.append(Route(router.bounds, shapes, steps, arena_bytes))

@@ -84,6 +84,7 @@ class Router:
     ) -> None:
         self.steps: list[list[Use]] = []
         self.signatures: dict[str, Signature] = {}  # of the generated kernels
+        self.counted: dict[int, tuple[int, int]] = {}  # by an output's number, its `Port.counted`
         self.bounds = graph.scope.box
         self._graph = graph
         self._keep = keep

@@ -49,7 +49,7 @@ class Model:
         with _within_memory():
             if isinstance(source, Plan):
                 self.input_names = [port.name for port in source.given_inputs]
-                self.output_names = [port.name for port in source.outputs]
+                self.output_names = [port.name for port in source.given_outputs]
                 self._first = Execution(source, {}, loader, loader.arrays.native, self._weights)
                 return
             self.input_names, self.output_names = list(source.onnx.input_names), list(source.onnx.output_names)
@@ -89,7 +89,14 @@ class Model:
             arrays.wait()
             if words is not None and (fault := execution.fault(gpu.download(words) if gpu else words)):
                 raise InputError(fault)
-        return outputs if gpu is None or any(map(gpu.holds, inputs)) else list(map(gpu.download, outputs))
+        results = outputs if gpu is None or any(map(gpu.holds, inputs)) else list(map(gpu.download, outputs))
+        for at, port in enumerate(plan.outputs):
+            if port.counted:
+                axis, count = port.counted[0], outputs[port.counted[1]]
+                results[at] = results[at][
+                    (*[slice(None)] * axis, slice((gpu.download(count) if gpu else count).item()))
+                ]
+        return results[: len(plan.given_outputs)]
 
     def _usable(self, array: Any) -> Any:
         """On the device, contiguous and aligned."""

@@ -4,7 +4,8 @@
 #include "prefix_model.h"
 
 /* Each pool is one allocation. KEPT and FREED hold the model's weights, of which only the setup reads the latter.
- * The rest belong to a context, with one pool for each input, then each cache, and then each output. */
+ * The rest belong to a context, with one pool for each input, each cache, each output, and then each
+ * int64 in which a run leaves the real length of outputs. LENGTH_OF has each port's number among those, or -1. */
 enum { NOWHERE, KEPT, FREED, ARENA, ZEROED, PORTS };
 
 typedef struct {
@@ -113,7 +114,7 @@ const prefix_port* prefix_model_inputs(int* count) {
 }
 
 const prefix_port* prefix_model_outputs(int* count) {
-    if (count) *count = PORT_COUNT - INPUT_COUNT;
+    if (count) *count = PORT_COUNT - LENGTH_COUNT - INPUT_COUNT;
     return PORT_LIST + INPUT_COUNT;
 }
 

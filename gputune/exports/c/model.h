@@ -43,6 +43,9 @@ typedef struct {
     int rank;
     size_t element_bytes;
     size_t bytes; /* of its buffer, which is enough for any sizes */
+    /* -1, or an output's axis whose length depends on the data. The output is then laid out at its largest shape,
+     * and prefix_context_length says how much of that axis is real. */
+    int counted_axis;
 } prefix_port;
 
 /* These five need no open model. */
@@ -75,6 +78,8 @@ prefix_status prefix_context_run(prefix_context* context, const long long* sizes
 /* Waits for `stream`. PREFIX_BAD_DATA says that the outputs of some run since the last wait are not to be used.
  * A cache then loses the tokens of all those runs. */
 prefix_status prefix_context_wait(prefix_context* context, CUstream stream, prefix_error* error);
+/* The real length of an output's `counted_axis`, in the last run that was waited for. -1 for any other port. */
+long long prefix_context_length(const prefix_context* context, const prefix_port* port);
 /* Only once its runs have finished. NULL is allowed. */
 void prefix_context_destroy(prefix_context* context);
 

@@ -82,12 +82,25 @@ static void print_top(const prefix_port* port, size_t count, size_t width) {
     }
 }
 
+/* Moves the real part of a padded output to the start of `data`. Gives its bytes, and corrects `shape`. */
+static size_t trim(const prefix_port* port, long long* shape) {
+    const int counted = port->counted_axis;
+    const size_t padded = (size_t)shape[counted], real = (size_t)prefix_context_length(context, port);
+    size_t outer = 1, inner = port->element_bytes;
+    for (int axis = 0; axis < counted; ++axis) outer *= (size_t)shape[axis];
+    for (int axis = counted + 1; axis < port->rank; ++axis) inner *= (size_t)shape[axis];
+    for (size_t i = 1; i < outer; ++i) memmove(data + i * real * inner, data + i * padded * inner, real * inner);
+    shape[counted] = (long long)real;
+    return outer * real * inner;
+}
+
 static void report_output(int i, const char* folder) {
     const prefix_port* port = &outputs[i];
     long long shape[MOST_AXES];
     size_t bytes = 0;
     check(prefix_model_shape(port, sizes, size_count, shape, &bytes, &error));
     if (bytes) check_driver(cuMemcpyDtoH(data, prefix_context_buffer(context, port), bytes), "cuMemcpyDtoH");
+    if (port->counted_axis >= 0) bytes = trim(port, shape);
     printf("output %d: %s [", i, port->dtype);
     for (int axis = 0; axis < port->rank; ++axis) printf(axis ? ", %lld" : "%lld", shape[axis]);
     printf("] %s\n", port->name);

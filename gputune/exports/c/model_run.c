@@ -12,10 +12,16 @@ typedef struct {
     int fits; /* its nodes are those for `sizes`; not so after an update that failed */
 } route_graph;
 
+/* What a wait copies to the host. */
+typedef struct {
+    int64_t lengths[LENGTH_COUNT + 1];
+    int32_t faults[CHECK_COUNT + 1][FAULT_BYTES / 4]; /* the start of the zeroed pool */
+} run_report;
+
 struct prefix_context {
     const prefix_model* model;
     CUdeviceptr pools[POOL_COUNT];
-    void* faults; /* pinned, for a copy of the start of the zeroed pool */
+    run_report* report; /* pinned */
     route_graph graphs[ROUTE_COUNT];
     long long batch, tokens; /* that its cache holds once its runs have finished */
     long long sound_tokens;  /* the first of those, which no run has written since the last wait */
@@ -141,10 +147,10 @@ static prefix_status allocate_and_build(prefix_context* context, prefix_error* e
     prefix_status status = allocate(pools, ARENA, "the activations", error);
     if (!status) status = allocate(pools, ZEROED, "the counters", error);
     for (int i = 0; !status && i < PORT_COUNT; ++i) status = allocate(pools, PORTS + i, PORT_LIST[i].name, error);
-    if (!status && CHECK_COUNT > 0) {
-        void* faults;
-        status = checked(cuMemAllocHost(&faults, CHECK_COUNT * FAULT_BYTES), error, "allocate", "pinned memory");
-        if (!status) context->faults = faults;
+    if (!status && CHECK_COUNT + LENGTH_COUNT > 0) {
+        void* report;
+        status = checked(cuMemAllocHost(&report, sizeof(run_report)), error, "allocate", "pinned memory");
+        if (!status) context->report = (run_report*)memset(report, 0, sizeof(run_report));
     }
     if (!status && POOL_BYTES[ZEROED])
         status = checked(cuMemsetD8Async(pools[ZEROED], 0, POOL_BYTES[ZEROED], NULL), error, "clear", "the counters");
@@ -215,16 +221,24 @@ prefix_status prefix_context_wait(prefix_context* context, CUstream stream, pref
     const long long tokens = context->tokens;
     CUresult result = CUDA_SUCCESS;
     context->tokens = context->sound_tokens;
-    if (CHECK_COUNT > 0) result = cuMemcpyDtoHAsync(context->faults, zeroed, CHECK_COUNT * FAULT_BYTES, stream);
+    if (CHECK_COUNT > 0) result = cuMemcpyDtoHAsync(context->report->faults, zeroed, CHECK_COUNT * FAULT_BYTES, stream);
+    for (int i = 0; !result && i < LENGTH_COUNT; ++i)
+        result = cuMemcpyDtoHAsync(&context->report->lengths[i], context->pools[POOL_COUNT - LENGTH_COUNT + i],
+                                   sizeof(int64_t), stream);
     if (!result) result = cuStreamSynchronize(stream);
     for (int i = 0; !result && i < CHECK_COUNT; ++i) {
-        if (!((const int32_t*)context->faults)[i * (FAULT_BYTES / 4)]) continue;
+        if (!context->report->faults[i][0]) continue;
         result = cuMemsetD8Async(zeroed, 0, POOL_BYTES[ZEROED], stream);
         if (!result) result = cuStreamSynchronize(stream);
         if (!result) return fail(error, PREFIX_BAD_DATA, "%s", CHECKS[i]);
     }
     if (!result) context->tokens = context->sound_tokens = tokens;
     return checked(result, error, "run", "the model");
+}
+
+long long prefix_context_length(const prefix_context* context, const prefix_port* port) {
+    const int number = port_number(port);
+    return context && number >= 0 && LENGTH_OF[number] >= 0 ? context->report->lengths[LENGTH_OF[number]] : -1;
 }
 
 void prefix_context_destroy(prefix_context* context) {
@@ -238,7 +252,7 @@ void prefix_context_destroy(prefix_context* context) {
     }
     for (int pool = ARENA; pool < POOL_COUNT; ++pool)
         if (context->pools[pool]) cuMemFree(context->pools[pool]);
-    if (context->faults) cuMemFreeHost(context->faults);
+    if (context->report) cuMemFreeHost(context->report);
     if (pushed == CUDA_SUCCESS) cuCtxPopCurrent(&popped);
     free(context);
 }

@@ -10,7 +10,7 @@ from gputune.core.ranges import in_c, size_name
 from gputune.exports.c.text import array, row, string
 from gputune.exports.model_files import WEIGHTS, weight_spans
 from gputune.library.entry import Entry
-from gputune.plan.plan import ALIGNMENT, FAULT_BYTES, Cache, Call, Place, Plan, Route, Sizes
+from gputune.plan.plan import ALIGNMENT, FAULT_BYTES, Cache, Call, Place, Plan, Port, Route, Sizes
 
 
 class _Table:
@@ -101,6 +101,7 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
         "CACHE_USE": steps.formula((cache.batch, size_name(past) if plan.cache else 0, cache.new)),
         "PAST_SIZE": past,
         "PORT_COUNT": len(ports),
+        "LENGTH_COUNT": len(plan.outputs) - len(plan.given_outputs),
         "POOL_COUNT": len(pools),
         "MODEL_SIZE_COUNT": len(plan.sizes),
         "MODEL_KERNEL_COUNT": len(kernels),
@@ -114,10 +115,8 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
         "MOST_SHARED_BYTES": max([0, *(launch.shared_bytes for kernel in kernels for launch in kernel.launches)]),
         "CAPABILITY": entries[0].target.capability if entries else 0,
     }
-    port_rows = [
-        row(string(port.name), string(port.dtype), rank, np.dtype(port.dtype).itemsize, f"{port.nbytes}u")
-        for port, rank in zip(ports, ranks, strict=True)
-    ]
+    port_rows = list(map(_port, ports, ranks))
+    lengths = [port.counted[1] - len(plan.given_outputs) if port.counted else -1 for port in ports]
     size_rows = [row(string(name), low, high) for name, low, high in plan.sizes]
     return "\n\n".join(
         [
@@ -127,7 +126,8 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
             f"static const long long CACHE_LENGTH = {cache.length};\n"
             f"static const size_t POOL_BYTES[] = {row(*(f'{nbytes}u' for nbytes in pools))};\n"
             f"static const int MODEL_KERNELS[] = {row(*sorted(numbers[name] for name in plan.kernels) or [0])};",
-            array(f"{prefix}_port PORT_LIST", port_rows, row("NULL", "NULL", 0, 0, 0)),
+            array(f"{prefix}_port PORT_LIST", port_rows, row("NULL", "NULL", 0, 0, 0, 0)),
+            f"static const int LENGTH_OF[] = {row(*lengths or [0])};",
             array(f"{prefix}_size MODEL_SIZES", size_rows, row("NULL", 0, 0)),
             array("char* const CHECKS", list(map(string, plan.checks)), '""'),
             array("part_info PARTS", parts, ""),
@@ -143,6 +143,11 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
             array("route_info ROUTES", routes, ""),
         ]
     )
+
+
+def _port(port: Port, rank: int) -> str:
+    axis = port.counted[0] if port.counted else -1
+    return row(string(port.name), string(port.dtype), rank, np.dtype(port.dtype).itemsize, f"{port.nbytes}u", axis)
 
 
 def _ranks(plan: Plan) -> list[int]:
