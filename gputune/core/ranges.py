@@ -22,7 +22,7 @@ MOST_PIECES = 8
 class Size(int):
     """A number that depends on ranges. Its value is the highest, which is what estimates and buffers go by.
 
-    Products and `ceil_div` keep the formula. Any other arithmetic gives a plain number.
+    Products, `shifted` and `ceil_div` keep the formula. Any other arithmetic gives a plain number.
     """
 
     low: int
@@ -109,10 +109,18 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def shifted(size: int, by: int) -> int:
+    if not isinstance(size, Size) or not by:
+        return size if isinstance(size, Size) else size + by
+    return Size(size.low + by, int(size) + by, ("+", size.formula, by))
+
+
 def checked_formula(formula: Any, names: Any) -> Formula:
     """From a file, where tuples are lists."""
     if isinstance(formula, list | tuple) and len(formula) == 3 and formula[0] in ("*", "ceil"):
         return formula[0], checked_formula(formula[1], names), checked_formula(formula[2], names)
+    if isinstance(formula, list | tuple) and len(formula) == 3 and formula[0] == "+":
+        return "+", checked_formula(formula[1], names), whole_number("a number in a grid", formula[2], -(2**40))
     if isinstance(formula, str) and formula not in names:
         raise InputError(f"a launch's grid depends on {formula!r}, which is not among its scalars")
     return formula if isinstance(formula, str) else whole_number("a number in a grid", formula, 1)

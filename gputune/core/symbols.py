@@ -18,6 +18,7 @@ Dim = Any  # an int, or a Sym
 T = TypeVar("T")
 
 MOST_PARTS = 16  # into which the guards may cut a range
+LONGEST_PERIOD = 256
 MOST_POINTS = 2**20  # at which a formula is evaluated to find its ends
 
 
@@ -38,8 +39,9 @@ class Limit(NamedTuple):
 class Split(BaseException):
     """Starts the work again within narrower bounds. It is no error, so no handler of errors may catch it."""
 
-    def __init__(self, axis: int, lowest: int, cause: str, is_fixed: bool = False) -> None:
+    def __init__(self, axis: int, lowest: int, cause: str, is_fixed: bool = False, period: int = 0) -> None:
         self.axis, self.lowest, self.cause, self.is_fixed = axis, lowest, cause, is_fixed
+        self.period = period  # after which the test's answers repeat, if they do
 
 
 class Undecided(Exception):
@@ -154,6 +156,7 @@ class Scope:
         bounds: Bounds = (),
         hint: Sequence[int] | None = None,
         limit: Limit | None = None,
+        multiples: Sequence[int] = (),
     ) -> None:
         names = list(map(size_name, range(len(bounds))))
         self.box, self.limit = bounds, limit
@@ -165,7 +168,8 @@ class Scope:
         self.guards: dict[Formula, None] = {}  # each is at least zero
         self.place = ""  # for messages: what is being worked on
         self.keeps_guards, self._is_proving = hint is not None, False
-        self.sizes = [self._symbol(name) for name in names]
+        self.multiples = tuple(multiples) or (1,) * len(names)  # of which each size is one
+        self.sizes = [self._symbol(name) // step * step for name, step in zip(names, self.multiples, strict=True)]
 
     def holds(self, sizes: Sequence[int]) -> bool:
         named = dict(zip(self.bounds, sizes, strict=False))
@@ -181,7 +185,9 @@ class Scope:
         answer = hinted(size) >= 0
         guard = size if answer else -1 - size
         if not self.keeps_guards:
-            raise Split(*self._edge(guard), f"{self.place}it depends on whether {guard!r} >= 0")
+            axis, lowest = self._edge(guard)
+            cause = f"{self.place}it depends on whether {guard!r} >= 0"
+            raise Split(axis, lowest, cause, period=self._period(guard, size_name(axis)))
         self.guards[formula(guard)] = None
         return answer
 
@@ -202,6 +208,12 @@ class Scope:
         import sympy
 
         return Sym(sympy.Symbol(name, integer=True), self)
+
+    def _period(self, guard: Sym, name: str) -> int:
+        sizes = self.hint[name] + np.arange(4 * LONGEST_PERIOD)
+        answers = np.asarray(evaluate(formula(guard), self.hint | {name: sizes})) >= 0  # type: ignore[arg-type]
+        periods = range(2, LONGEST_PERIOD + 1) if answers.any() and not answers.all() else ()
+        return next((period for period in periods if (answers[period:] == answers[:-period]).all()), 0)
 
     def _edge(self, guard: Sym) -> tuple[int, int]:
         """An axis, and the lowest size on it down to which the guard's answer is that at the highest."""
@@ -272,20 +284,43 @@ def around(labels: Sequence[str], bounds: Bounds, hint: Sequence[int], work: Cal
 def throughout(
     labels: Sequence[str], bounds: Bounds, work: Callable[[Scope], T], limit: Limit | None = None
 ) -> list[T]:
-    """The work's results on parts of the bounds, such that it needs no guard in any."""
-    results, is_narrow = [], math.prod(high - low + 1 for low, high in bounds) <= MOST_PARTS
+    """The work's results on parts of the bounds, such that it needs no guard in any.
+
+    Where the work fails between the multiples of some number, as a U-Net's does, it is done for those alone.
+    """
+    multiples = [1] * len(bounds)
+    results: list[T] = []
+    is_narrow = math.prod(high - low + 1 for low, high in bounds) <= MOST_PARTS
     for box in ones_apart(bounds):
         waiting, count = [box], 1
         while waiting:
             part = limit.within(waiting.pop()) if limit else waiting.pop()
+            part = tuple((-(-low // m) * m, high // m * m) for (low, high), m in zip(part, multiples, strict=True))
+            if any(low > high for low, high in part):
+                continue
             try:
-                results.append(work(Scope(labels, part, limit=limit)))
+                results.append(work(Scope(labels, part, limit=limit, multiples=multiples)))
             except Split as split:
-                (low, high), count = part[split.axis], count + 1
+                (low, high), known = part[split.axis], multiples[split.axis]
+                step, below = math.lcm(known, split.period), (split.lowest - 1) // known * known
+                if step > known and high % step == 0 and _fails(labels, _with(part, split.axis, below, below), work):
+                    multiples[split.axis] = step
+                    waiting.append(part)
+                    continue
+                count += 1
                 if not is_narrow and count + (high - low - 1 if split.is_fixed else 0) > MOST_PARTS:
                     raise TooManyParts(split.cause) from None
                 waiting += [_with(part, split.axis, low, split.lowest - 1), _with(part, split.axis, split.lowest, high)]
     return results
+
+
+def _fails(labels: Sequence[str], bounds: Bounds, work: Callable[[Scope], object]) -> bool:
+    """At the highest sizes."""
+    try:
+        work(Scope(labels, tuple((high, high) for _, high in bounds)))
+    except InputError:
+        return True
+    return False
 
 
 def ones_apart(bounds: Bounds) -> list[Bounds]:

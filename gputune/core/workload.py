@@ -137,6 +137,10 @@ class Workload(ABC):
         """As `sample`, for all that it writes."""
         return {OUTPUT: self.sample(sampler)}
 
+    def least_sizes(self) -> dict[str, int]:
+        """The lowest value of each free size."""
+        return dict.fromkeys(self.free_sizes(), 1)
+
     def size_limits(self) -> dict[str, int]:
         """The highest values of those free sizes that have one."""
         return {}

@@ -38,6 +38,7 @@ def model_files(plan: Plan) -> dict[str, bytes]:
         "zeroed_bytes": plan.zeroed_bytes,
         "checks": plan.checks,
         **({"cache": plan.cache._asdict()} if plan.cache else {}),
+        **({"multiples": plan.multiples} if plan.multiples else {}),
         "routes": [
             route._asdict() | {"steps": [[call._asdict() for call in step] for step in route.steps]}
             for route in plan.routes
@@ -84,6 +85,7 @@ def read_plan(files: Mapping[str, bytes], kernels: Mapping[str, Kernel]) -> Plan
         zeroed_bytes=plan["zeroed_bytes"],
         checks=tuple(plan["checks"]),
         cache=Cache(**plan["cache"]) if "cache" in plan else None,
+        multiples=tuple(plan.get("multiples", ())),
     )
 
 

@@ -75,11 +75,14 @@ class Builder:
         get, ones = node.attributes.get, [1] * (len(x) - 2)
         if node.op == "Conv":
             padding = windows.window_padding(node.attributes, x[2:], w[2:])
+            if varies(*padding):  # as SAME does under a stride
+                pads = [0, 0, *padding[: len(ones)], 0, 0, *padding[len(ones) :]]
+                node.inputs[0], padding = self.emit("Pad", node.inputs[0], pads=pads), [0] * len(padding)
             node.op = "Conv2d"
             node.attributes = convolutions.plain(get("strides", ones), padding, get("dilations", ones), get("group", 1))
             return
         try:
-            self._transposed_convolution(node, node.attributes, (x[0], *map(int, x[1:])), tuple(map(int, w)))
+            self._transposed_convolution(node, node.attributes, (x[0], int(x[1]), *x[2:]), tuple(map(int, w)))
         except InputError as error:
             node.note = str(error)
 

@@ -139,6 +139,13 @@ def _reduced(settings: Settings, x: Dims) -> Dims:
     return tuple(1 if at in chosen else n for at, n in enumerate(x) if at not in chosen or settings.get("keepdims", 1))
 
 
+def _joined(settings: Settings, *xs: Dims) -> Dims:
+    axis = settings["axis"]
+    if not all(same(replaced(x, axis, 0), replaced(xs[0], axis, 0)) for x in xs):
+        raise ValueError(f"the shapes {' and '.join(str(list(x)) for x in xs)} do not join")
+    return replaced(xs[0], axis, sum(x[axis] for x in xs))
+
+
 def _product(settings: Settings, a: Dims, b: Dims) -> Dims:
     if not same(a[-1], b[-2:][0]):
         raise ValueError(f"the shapes {list(a)} and {list(b)} have no product")
@@ -171,7 +178,7 @@ SHAPES: dict[str, Callable[..., Any]] = {
         *q[:-1],
         v[-1] if len(q) > 3 else v[2] // s["kv_num_heads"] * s["q_num_heads"],
     ),
-    "Concat": lambda s, *xs: replaced(xs[0], s["axis"], sum(x[s["axis"]] for x in xs)),
+    "Concat": _joined,
     "ConstantOfShape": lambda s: tuple(s["shape"]),
     "Conv": _convolved,
     "ConvTranspose": lambda s, x, w, *bias: convolutions.cropping(s, x, w)[0],

@@ -4,12 +4,13 @@ Scales and coordinates are float32, as in ONNX Runtime: 0.7 × 640 has to come t
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gputune.core.shapes import Shape
-from gputune.core.symbols import Dim, varies
+from gputune.core.symbols import Dim, ends, varies
 
 SETTINGS = ("first", "scales", "sizes")  # the inputs after the image, which count as attributes here
 LONGEST_TABLE = 2**24
@@ -19,6 +20,15 @@ NEAREST: dict[str, Callable[[Any], Any]] = {
     "round_prefer_ceil": lambda at: np.floor(at + 0.5 + TIE),
     "floor": np.floor,
     "ceil": np.ceil,
+}
+TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+# Where an output lies among the inputs, as `_places` has it, in C.
+PLACES = {
+    "align_corners": "{at} * ({old} - 1) / ({new} - 1 + ({new} == 1))",
+    "half_pixel": "({at} + 0.5f) / {scale} - 0.5f",
+    "pytorch_half_pixel": "(({at} + 0.5f) / {scale} - 0.5f) * ({new} > 1)",
+    "tf_half_pixel_for_nn": "({at} + 0.5f) / {scale}",
+    "asymmetric": "{at} / {scale}",
 }
 
 
@@ -31,12 +41,24 @@ class Pass(NamedTuple):
     outside: Any  # where a crop reaches beyond the input; None without a crop
 
 
+class Computed(NamedTuple):
+    """A pass whose sizes vary, so that its kernel has to work out the entries."""
+
+    axis: int
+    old: Dim
+    new: Dim
+    scale: float | None  # None for new / old
+    mapping: str
+    mode: str
+    rule: str  # for the nearest
+
+
 def resized_shape(settings: Mapping[str, Any], shape: Shape) -> Shape:
     """ONNX's own inference multiplies in float64."""
     sizes, axes = list(shape), _axes(settings, len(shape))
     if scales := _given_scales(settings):
         pairs = zip(scales, (shape[axis] for axis in axes), strict=True)
-        new: list[Any] = [size if scale == 1 else np.float32(scale) * np.float32(int(size)) for scale, size in pairs]
+        new: list[Any] = [_scaled(size, scale) for scale, size in pairs]
     elif (scale := _common_scale(settings, shape)) is not None:
         new = [float(scale * np.float32(int(shape[axis]))) + 0.5 for axis in axes]
     else:
@@ -46,7 +68,19 @@ def resized_shape(settings: Mapping[str, Any], shape: Shape) -> Shape:
     return tuple(sizes)
 
 
-def passes(settings: Mapping[str, Any], before: Sequence[Dim], after: Sequence[Dim]) -> Iterator[Pass]:
+def _scaled(size: Dim, scale: float) -> Dim:
+    """A size that varies stays a formula, if a fraction gives what float32 does for all its values."""
+    (low, high), ratio = ends(size), Fraction(float(scale)).limit_denominator(1000)
+    if varies(size) and scale != 1 and high <= LONGEST_TABLE:
+        every = np.arange(low, high + 1)
+        if np.array_equal(
+            np.floor(np.float32(scale) * np.float32(every)), every * ratio.numerator // ratio.denominator
+        ):
+            return size * ratio.numerator // ratio.denominator
+    return size if scale == 1 else np.float32(scale) * np.float32(int(size))
+
+
+def passes(settings: Mapping[str, Any], before: Sequence[Dim], after: Sequence[Dim]) -> Iterator[Pass | Computed]:
     """One for each axis that changes."""
     get, axes, is_old = settings.get, _axes(settings, len(before)), settings["opset"] < 11
     mapping = "asymmetric" if is_old else get("coordinate_transformation_mode", "half_pixel")
@@ -57,6 +91,13 @@ def passes(settings: Mapping[str, Any], before: Sequence[Dim], after: Sequence[D
         span = tuple(settings["first"][at :: len(axes)]) if crops and get("first") else (0, 1)
         # Where no size changes, runtimes copy the input whatever the scales.
         if before[axis] == after[axis] and span == (0, 1) and (not scales or scales[at] == 1 or before == after):
+            continue
+        mode, is_plain = get("mode", "nearest"), not (crops or get("antialias") or get("exclude_outside"))
+        if varies(before[axis], after[axis]) and is_plain and mapping in PLACES and mode in TAPS:
+            old, new = before[axis], after[axis]
+            is_shrunk = is_old and mode == "nearest" and (scales[at] < 1 if scales else new < old)
+            rule = ("ceil" if is_shrunk else "floor") if is_old else get("nearest_mode", "round_prefer_floor")
+            yield Computed(axis, old, new, scales[at] if scales else None, mapping, mode, rule)
             continue
         old, new = int(before[axis]), int(after[axis])
         if min(old, new) < 1 or max(old, new) > LONGEST_TABLE // 8:

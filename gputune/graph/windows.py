@@ -14,7 +14,7 @@ def window_padding(attributes: Mapping[str, Any], sizes: Shape, window: Sequence
     axes = zip(
         sizes, window, attributes.get("strides", [1] * rank), attributes.get("dilations", [1] * rank), strict=True
     )
-    totals = [max(0, (-(-size // step) - 1) * step + (taps - 1) * gap + 1 - size) for size, taps, step, gap in axes]
+    totals = [max((-(-size // step) - 1) * step + (taps - 1) * gap + 1 - size, 0) for size, taps, step, gap in axes]
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return less + more if mode == "SAME_UPPER" else more + less
 
@@ -26,8 +26,10 @@ def pooled_shape(attributes: Mapping[str, Any], shape: Shape) -> Shape:
     for axis, size in enumerate(shape[2:]):
         step, gap = attributes.get("strides", [1] * rank)[axis], attributes.get("dilations", [1] * rank)[axis]
         room = size + pads[axis] + pads[axis + rank] - (window[axis] - 1) * gap - 1
-        count = room // step + 1
-        sizes.append(count + bool(attributes.get("ceil_mode") and room % step and count * step < size + pads[axis]))
+        last = room // step
+        if attributes.get("ceil_mode"):
+            last = max(last, min(-(-room // step), (size + pads[axis] - 1) // step))
+        sizes.append(last + 1)
     if any(size < 1 for size in sizes):
         raise ValueError(f"the window {list(window)} does not fit an input of shape {list(shape)}")
     return (*shape[:2], *sizes)

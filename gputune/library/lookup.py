@@ -299,7 +299,7 @@ class Catalog:
 
 
 def _family(workload: Workload) -> Workload:
-    return at_precision(workload.with_sizes(dict.fromkeys(workload.free_sizes(), 1)), None)
+    return at_precision(workload.with_sizes(workload.least_sizes()), None)
 
 
 def _distance(operator: BuiltInKernel, entry: Entry) -> float:

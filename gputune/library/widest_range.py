@@ -19,18 +19,20 @@ MOST_SCRATCH = 2**26
 
 def widest_range(sample: Workload, names: frozenset[str], target: Target) -> Workload | None:
     """With these of its free sizes as high as a kernel can have them."""
-    return _widest_range(sample.within(dict.fromkeys(names, 2)), names, target)
+    return _widest_range(sample.within({name: sample.least_sizes()[name] + 1 for name in names}), names, target)
 
 
 @functools.lru_cache(256)
 def _widest_range(sample: Workload, names: frozenset[str], target: Target) -> Workload | None:
-    widest, limits = None, sample.size_limits()
+    widest, least, limits = None, sample.least_sizes(), sample.size_limits()
     for highest in (HIGHEST >> shift for shift in range(HIGHEST.bit_length() - 8)):
         if widest and highest < ENOUGH:
             break
         shares = {name: BATCH_SHARE if name == "batch" and len(names) > 1 else 1 for name in names}
         try:
-            ranged = sample.within({name: Range(1, limits.get(name, highest // n)) for name, n in shares.items()})
+            ranged = sample.within(
+                {name: Range(least[name], limits.get(name, highest // n)) for name, n in shares.items()}
+            )
         except InputError:
             continue
         operator = BuiltInKernel(ranged, target)

@@ -103,6 +103,7 @@ class Plan:
     checks: tuple[str, ...]  # what went wrong if the int32 at FAULT_BYTES × its number in the zeroed pool is not zero
     signatures: Mapping[str, Signature] = field(default_factory=dict)  # an export has its kernels' checks instead
     cache: Cache | None = None
+    multiples: tuple[int, ...] = ()  # where the model takes only some sizes: for each, what it is a multiple of
 
     @property
     def given_inputs(self) -> tuple[Port, ...]:
@@ -119,6 +120,8 @@ class Plan:
         return max(route.arena_bytes for route in self.routes)
 
     def route(self, sizes: Sequence[int]) -> Route | None:
+        if any(size % step for size, step in zip(sizes, self.multiples, strict=False)):
+            return None
         return next((route for route in self.routes if _holds(route.bounds, sizes)), None)
 
     def with_kernel(self, name: str, kernel: Kernel) -> "Plan":

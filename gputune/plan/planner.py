@@ -1,5 +1,6 @@
 """Makes a Plan of some routes, by giving each of their buffers a place."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -36,11 +37,13 @@ class Planner:
         self._packed: list[int] = []
         self._checks: dict[str, int] = {}
         self._counter_bytes = 0
+        self._multiples = (1,) * len(sizes)
 
     def add(self, router: Router) -> None:
         places = _in_arena(router.steps)
         arena_bytes = max((place.at + place.nbytes for place in places.values()), default=0)
         self._signatures |= router.signatures
+        self._multiples = tuple(map(math.lcm, self._multiples, router.multiples))
         steps = tuple(tuple(self._call(use, places) for use in step) for step in router.steps)
         counts = [f"count {at}" for at in range(len(self._output_names), len(router.outputs))]
         for pool, names, tensors, counted in (
@@ -75,6 +78,7 @@ class Planner:
             zeroed_bytes=start + self._counter_bytes,
             checks=tuple(self._checks),
             signatures=self._signatures,
+            multiples=self._multiples if set(self._multiples) - {1} else (),
         )
 
     def _call(self, use: Use, known: dict[Storage, Place]) -> Call:

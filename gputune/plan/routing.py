@@ -85,7 +85,7 @@ class Router:
         self.steps: list[list[Use]] = []
         self.signatures: dict[str, Signature] = {}  # of the generated kernels
         self.counted: dict[int, tuple[int, int]] = {}  # by an output's number, its `Port.counted`
-        self.bounds = graph.scope.box
+        self.bounds, self.multiples = graph.scope.box, graph.scope.multiples
         self._graph = graph
         self._keep = keep
         self._generator = Generator(graph.scope, self._add_generated)

@@ -169,6 +169,7 @@ class Weighted(Workload):
             "activation": find_activation(self.activation).cuda,
             "has_bias": self.bias,
             "has_residual": self.residual,
+            "image_varies": False,
         }
 
     def sizes(self) -> tuple[int, ...]:

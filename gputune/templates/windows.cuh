@@ -27,6 +27,38 @@ DEVICE index_t weight_offset(index_t filter, index_t channel, index_t tap) {
 
 DEVICE bool in_image(index_t h, index_t w) { return within(h, IN_H) && within(w, IN_W); }
 
+#if IMAGE_VARIES
+// The same for NHWC images whose size is only known at launch.
+#define IMAGE_NOW Image{IN_H_NOW, IN_W_NOW, OUT_H_NOW, OUT_W_NOW}
+struct Image {
+    index_t in_h, in_w, out_h, out_w;
+
+    DEVICE index_t offset(index_t image, index_t channel, index_t h, index_t w) const {
+        return ((image * in_h + h) * in_w + w) * CHANNELS + channel;
+    }
+    DEVICE bool has(index_t h, index_t w) const { return within(h, in_h) && within(w, in_w); }
+    static DEVICE index_t pop(index_t& index, index_t radix) {
+        const index_t digit = uindex_t(index) % uindex_t(radix);
+        index = uindex_t(index) / uindex_t(radix);
+        return digit;
+    }
+};
+
+struct Window {
+    Image image;
+    index_t offset, h, w;
+
+    static DEVICE Window at(const Image& image, index_t pixel, index_t channel) {
+        const index_t w = Image::pop(pixel, image.out_w) * STRIDE_W - PAD_LEFT;
+        const index_t h = Image::pop(pixel, image.out_h) * STRIDE_H - PAD_TOP;
+        return {image, image.offset(pixel, channel, h, w), h, w};
+    }
+    DEVICE index_t tap_offset(index_t channel, index_t r, index_t s) const {
+        return offset + image.offset(0, channel, r * DILATION_H, s * DILATION_W);
+    }
+    DEVICE bool has_tap(index_t r, index_t s) const { return !PADDED || image.has(h + r * DILATION_H, w + s * DILATION_W); }
+};
+#else
 // The input under one output pixel, from its top left corner, which may lie in the padding.
 struct Window {
     index_t offset, h, w;
@@ -46,3 +78,4 @@ struct Window {
         return !PADDED || in_image(h + r * DILATION_H, w + s * DILATION_W);
     }
 };
+#endif

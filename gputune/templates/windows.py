@@ -11,6 +11,7 @@ import numpy as np
 
 from gputune.core.errors import InputError, one_of
 from gputune.core.kernel import Buffer, Kernel, Launch
+from gputune.core.ranges import Size, ceil_div, lowest, shifted
 from gputune.core.sampling import Sampler
 from gputune.core.shapes import LAYOUTS, WINDOW_LIMIT, Shape, format_shape, image_shape, repeated
 from gputune.core.workload import OUTPUT, Array, Workload
@@ -45,10 +46,10 @@ class Windowed(Workload):
         )
 
     def _check_geometry(self, given: str) -> None:
-        if min(self.output_size) < 1:
+        if any(lowest(size) < 1 for size in self.output_size):
             raise InputError(
                 f"{self.op} of {given}: at dilation {list(self.dilation)} the window is larger than "
-                f"the padded image, {list(self.padded_size)}"
+                f"the padded image, {list(map(lowest, self.padded_size))}"
             )
         if max(*self.stride, *self.dilation, *self.padding, *self.window) >= WINDOW_LIMIT:
             raise InputError(f"{self.op} of {given}: window, stride, dilation and padding must be below 2^20")
@@ -89,13 +90,17 @@ class Windowed(Workload):
         return self.input[1:3] if self.channels_last else self.input[2:]
 
     @property
+    def image_varies(self) -> bool:
+        return any(isinstance(size, Size) for size in self.input_size)
+
+    @property
     def padded_size(self) -> Shape:
-        return tuple(self.input_size[axis] + self.padding[axis] + self.padding[axis + 2] for axis in (0, 1))
+        return tuple(shifted(self.input_size[axis], self.padding[axis] + self.padding[axis + 2]) for axis in (0, 1))
 
     @cached_property
     def output_size(self) -> Shape:
         axes = zip(self.padded_size, self.window, self.dilation, self.stride, strict=True)
-        return tuple((size - (taps - 1) * dilation - 1) // stride + 1 for size, taps, dilation, stride in axes)
+        return tuple(ceil_div(shifted(size, (1 - taps) * dilation), stride) for size, taps, dilation, stride in axes)
 
     @property
     def pixels(self) -> int:
@@ -235,6 +240,7 @@ def build_window_kernel(
             "channels_last": workload.channels_last,
             "padded": any(workload.padding),
             "turns": False,
+            "image_varies": workload.image_varies,
             **(switches or {}),
         },
         extra_buffers=extra_buffers,

@@ -89,6 +89,10 @@ static prefix_status choose_route(const long long* sizes, int count, int* route,
         if (sizes[i] < MODEL_SIZES[i].lowest || sizes[i] > MODEL_SIZES[i].highest)
             return fail(error, PREFIX_SIZE_OUT_OF_RANGE, "%s is %lld, outside its range %lld..%lld",
                         MODEL_SIZES[i].name, sizes[i], MODEL_SIZES[i].lowest, MODEL_SIZES[i].highest);
+    for (int i = 0; i < count; ++i)
+        if (sizes[i] % MULTIPLES[i])
+            return fail(error, PREFIX_SIZE_OUT_OF_RANGE, "%s is %lld, but the model takes only multiples of %lld",
+                        MODEL_SIZES[i].name, sizes[i], MULTIPLES[i]);
     const cache_use use = cache_use_at(sizes);
     if (use.past + use.added > CACHE_LENGTH)
         return fail(error, PREFIX_SIZE_OUT_OF_RANGE, "%lld past and %lld new tokens do not fit in a cache of %lld",

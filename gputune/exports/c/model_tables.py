@@ -128,6 +128,7 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
             f"static const int MODEL_KERNELS[] = {row(*sorted(numbers[name] for name in plan.kernels) or [0])};",
             array(f"{prefix}_port PORT_LIST", port_rows, row("NULL", "NULL", 0, 0, 0, 0)),
             f"static const int LENGTH_OF[] = {row(*lengths or [0])};",
+            f"static const long long MULTIPLES[] = {row(*plan.multiples or [1] * len(plan.sizes), 1)};",
             array(f"{prefix}_size MODEL_SIZES", size_rows, row("NULL", 0, 0)),
             array("char* const CHECKS", list(map(string, plan.checks)), '""'),
             array("part_info PARTS", parts, ""),

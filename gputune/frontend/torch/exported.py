@@ -23,6 +23,7 @@ from gputune.frontend.torch.lowering import Traced
 from gputune.frontend.torch.sizes import adopt_guards
 from gputune.graph.ir import Graph
 from gputune.graph.operators import Dims
+from gputune.graph.passes.layouts import convolve_in_nhwc
 
 LOGGERS = ("torch", "torch.export", "torch.fx.experimental.symbolic_shapes")
 MESSAGE_LINES = 6  # of PyTorch's, which goes on to advise on its own API
@@ -65,6 +66,7 @@ class ExportedModule:
         traced.graph.inputs = [traced.names[node] for node in inputs]
         traced.graph.outputs = [traced.names[node] for node, spec in results if spec.kind == OutputKind.USER_OUTPUT]
         traced.graph.nodes = [node for node in traced.graph.nodes if not node.op.startswith("_assert")]
+        convolve_in_nhwc(traced.graph)
         return traced.graph
 
     def _traced(self, shapes: Sequence[Dims]) -> Any:

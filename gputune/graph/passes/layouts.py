@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gputune.core.shapes import Shape, image_shape
-from gputune.core.symbols import hinted
+from gputune.core.symbols import hinted, varies
 from gputune.graph.ir import Graph, Node
 from gputune.graph.layer import TO_NHWC
 from gputune.graph.operators import POINTWISE, RESHAPES
@@ -21,6 +21,7 @@ KEEPING = (
 
 def infer_layouts(graph: Graph) -> None:
     """Inputs and weights count as contiguous. A layout only says how a node is computed: shapes stay NCHW."""
+    convolve_in_nhwc(graph)
     strides = _Strides(graph)
     for node in graph.nodes:
         strides.follow(node)
@@ -35,6 +36,13 @@ def infer_layouts(graph: Graph) -> None:
             last = node.op in POINTWISE and fits and strides.is_only_last(node.outputs[0])
         if last:
             use_nhwc(graph, node)
+
+
+def convolve_in_nhwc(graph: Graph) -> None:
+    """The convolutions whose image varies, as only those kernels read its size at launch."""
+    for node in graph.nodes:
+        if node.op == "Conv2d" and not node.note and varies(*graph.shape(node.inputs[0])[2:]):
+            node.attributes = node.attributes | {"layout": "NHWC"}
 
 
 def use_nhwc(graph: Graph, node: Node) -> None:

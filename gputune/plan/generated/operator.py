@@ -74,6 +74,10 @@ def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return replace(x, shape=shape)
     if x.storage and x.is_stored:
         return stored(x.storage, shape, x.dtype)
+    if x.storage and x.order and [n for n in x.shape if n != 1] == [n for n in shape if n != 1]:
+        ranks = (rank for rank, size in zip(x.order, x.shape, strict=True) if size != 1)
+        lying = np.argsort([-1 if size == 1 else next(ranks) for size in shape], stable=True)
+        return transposed(stored(x.storage, tuple(shape[at] for at in lying), x.dtype), np.argsort(lying).tolist())
     return Tensor(shape, x.dtype, lambda code, at: code.value(x, Position(x.shape, code.number(at))), (x,))
 
 

@@ -40,8 +40,7 @@ def _windowed(
 def _pooling(call: Call, x: Tensor) -> tuple[list[int], Callable[[Tensor, Dims, Sequence[int], str], Tensor]]:
     window = call.get("kernel_shape")
     strides, gaps = (call.get(name, [1] * len(window)) for name in ("strides", "dilations"))
-    is_padded_by_size = call.get("auto_pad", "").startswith("SAME")
-    pads = window_padding(call.attributes, tuple(map(int, x.shape[2:])) if is_padded_by_size else x.shape[2:], window)
+    pads = window_padding(call.attributes, x.shape[2:], window)
     return pads, lambda x, shape, before, combine: _windowed(
         x, shape, window, list(zip(strides, gaps, before[: len(window)], strict=True)), combine
     )

@@ -32,7 +32,12 @@ ENTRY(_extents_b)(const scalar_t* __restrict__ b, unsigned* __restrict__ extents
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 ENTRY()(const scalar_t* __restrict__ a, WEIGHT_PARAMS EXTENT_PARAMS SPLIT_PARAMS EPILOGUE_PARAMS SIZE_PARAMS) {
     using WarpCore = Pipeline<OperandA, OperandB>::WarpCore;
+#if IMAGE_VARIES
+    BlockCorner corner = block_corner(M_NOW, N_NOW);
+    corner.group.image = IMAGE_NOW;
+#else
     const BlockCorner corner = block_corner(M_NOW, N_NOW);
+#endif
     Pipeline<OperandA, OperandB> pipeline(a, WEIGHTS, corner);
     Writer<Output, WarpCore> writer(pipeline.core, corner, EPILOGUE);
     const Shares<WarpCore> shares{pipeline.core};

@@ -9,6 +9,9 @@
 // Which product of the batch, and how many rows and columns it has in this call.
 struct Group {
     index_t index, rows, columns;
+#if IMAGE_VARIES
+    Image image;
+#endif
     DEVICE Group(index_t index, index_t rows = M, index_t columns = N) : index(index), rows(rows), columns(columns) {}
     DEVICE operator index_t() const { return index; }
 };

@@ -21,7 +21,18 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, EPILOGUE
     // Neighbouring threads take neighbours in memory.
     index_t image = global_thread_idx<THREADS>();
     index_t filter = CHANNELS_LAST ? pop_digit<FILTERS / VEC>(image) * VEC : 0;
+#if IMAGE_VARIES
+    // These take the place of the constants, and of the functions that use them.
+    const Image now = IMAGE_NOW;
+    const index_t OUT_H = now.out_h, OUT_W = now.out_w;
+    const auto input_offset = [&](index_t n, index_t channel, index_t h, index_t w) { return now.offset(n, channel, h, w); };
+    const auto output_offset = [&](index_t n, index_t f, index_t pixel) { return (n * OUT_H * OUT_W + pixel) * FILTERS + f; };
+    const auto in_image = [&](index_t h, index_t w) { return now.has(h, w); };
+    const index_t out_w = Image::pop(image, ceil_div(OUT_W, TILE_W)) * TILE_W;
+    const index_t out_h = Image::pop(image, ceil_div(OUT_H, TILE_H)) * TILE_H;
+#else
     const index_t out_w = pop_digit<TILES_W>(image) * TILE_W, out_h = pop_digit<TILES_H>(image) * TILE_H;
+#endif
     if (!CHANNELS_LAST) filter = pop_digit<FILTERS>(image);
     if (image >= BATCH_NOW) return;
 

@@ -110,4 +110,4 @@ class Depthwise(Variant):
     def _blocks(self, config: Config) -> int:
         conv = self.workload
         tiles = ceil_div(conv.output_size[0], config["tile_h"]) * ceil_div(conv.output_size[1], config["tile_w"])
-        return ceil_div(conv.batch * (tiles * conv.filters // config["vec"]), config["threads"])
+        return ceil_div(conv.batch * (tiles * (conv.filters // config["vec"])), config["threads"])

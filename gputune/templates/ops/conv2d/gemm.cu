@@ -13,7 +13,11 @@ struct Windows {
     static constexpr int VEC = VEC_;
     using Row = Window;
 
+#if IMAGE_VARIES
+    static DEVICE Row row(Group group, index_t pixel) { return Window::at(group.image, pixel, group * GROUP_CHANNELS); }
+#else
     static DEVICE Row row(index_t group, index_t pixel) { return Window::at(pixel, group * GROUP_CHANNELS); }
+#endif
     static DEVICE index_t line(index_t, index_t pixel) { return uindex_t(pixel) / (OUT_H * OUT_W); }
 
     static DEVICE Element locate(const Window& window, index_t tile, int k) {

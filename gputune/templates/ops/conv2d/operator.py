@@ -1,7 +1,7 @@
 """Conv2d, and its variants that are an implicit GEMM on the main loop."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from gputune.core.dtype import FLOAT32
 from gputune.core.errors import InputError, whole_number
 from gputune.core.kernel import Buffer, Kernel
 from gputune.core.sampling import Sampler, positions
-from gputune.core.shapes import Shape, filter_shape
+from gputune.core.shapes import Shape, filter_shape, image_shape
 from gputune.core.space import Config
 from gputune.core.target import Target
 from gputune.core.workload import Array, VendorCall
@@ -35,6 +35,8 @@ from gputune.templates.variant import Rule, Variant, widest
 from gputune.templates.weighted import Weighted
 from gputune.templates.windows import Windowed, build_window_kernel
 
+SIDES = ("height", "width")
+
 
 @dataclass(frozen=True, init=False)
 class Conv2d(Windowed, Weighted):
@@ -45,6 +47,7 @@ class Conv2d(Windowed, Weighted):
 
     op = "conv2d"
     vendor_library = "cudnn"
+    where_ranges = "only for its batch, and in NHWC for its height and width"
     input: Shape
     weight: Shape
     stride: Shape
@@ -121,7 +124,23 @@ class Conv2d(Windowed, Weighted):
     def may_spread_nan(self) -> bool:
         return self.element is FLOAT32  # as Winograd does
 
+    def free_sizes(self) -> dict[str, int]:
+        """In NHWC, wide accesses run along the channels, so they suit any image."""
+        return super().free_sizes() | dict(zip(SIDES if self.channels_last else (), self.input_size, strict=False))
+
+    def least_sizes(self) -> dict[str, int]:
+        spans = [(taps - 1) * gap + 1 for taps, gap in zip(self.window, self.dilation, strict=True)]
+        least = {name: max(1, spans[at] - sum(self.padding[at::2])) for at, name in enumerate(SIDES)}
+        return {name: least.get(name, 1) for name in self.free_sizes()}
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> "Conv2d":
+        image = [sizes.get(name, size) for name, size in zip(SIDES, self.input_size, strict=True)]
+        return replace(self, input=image_shape(self.layout, sizes["batch"], self.channels, image))
+
     def variants(self, target: Target) -> Sequence[Variant]:
+        if self.image_varies:  # a scaled product's scan has the image's size compiled in
+            plain = [ImplicitGemm(self, target, core) for core in CORES if not core.scales(self.operand_type)]
+            return [Depthwise(self, target), *plain]
         gemms = [gemm(self, target, core) for gemm in (ImplicitGemm, RepackedGemm) for core in CORES]
         turned = [TurnedGemm(self, target, core) for core in (VOLTA, MMA)]
         winograds = [kind(self, target, tile) for kind in (Winograd, FusedWinograd) for tile in (2, 4)]
