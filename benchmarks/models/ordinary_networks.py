@@ -86,4 +86,5 @@ def swin() -> nn.Module:
     from transformers import SwinConfig, SwinForImageClassification
 
     sizes = {"image_size": 32, "embed_dim": 16, "depths": (2, 1), "num_heads": (2, 2), "window_size": 4}
+    sizes |= {"attn_implementation": "eager"}  # the newer exporter fails on its call of scaled_dot_product_attention
     return First(SwinForImageClassification(SwinConfig(**sizes, num_labels=10, initializer_range=0.1)))

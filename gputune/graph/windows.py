@@ -28,7 +28,7 @@ def pooled_shape(attributes: Mapping[str, Any], shape: Shape) -> Shape:
         room = size + pads[axis] + pads[axis + rank] - (window[axis] - 1) * gap - 1
         last = room // step
         if attributes.get("ceil_mode"):
-            last = max(last, min(-(-room // step), (size + pads[axis] - 1) // step))
+            last = max(min(-(-room // step), (size + pads[axis] - 1) // step), last)
         sizes.append(last + 1)
     if any(size < 1 for size in sizes):
         raise ValueError(f"the window {list(window)} does not fit an input of shape {list(shape)}")

@@ -147,6 +147,8 @@ class Plan:
 
     def describe_inputs(self) -> str:
         labels = {size_name(at): "{}={}..{}".format(*size) for at, size in enumerate(self.sizes)}
+        for at, step in enumerate(self.multiples):
+            labels[size_name(at)] += f" in multiples of {step}" * (step > 1)
         shapes = (", ".join(in_c(size, labels) for size in shape) for shape in self.routes[0].shapes)
         return " and ".join(
             f"{port.name!r} of shape [{shape}]" for port, shape in zip(self.given_inputs, shapes, strict=False)

@@ -100,7 +100,9 @@ class Windowed(Workload):
     @cached_property
     def output_size(self) -> Shape:
         axes = zip(self.padded_size, self.window, self.dilation, self.stride, strict=True)
-        return tuple(ceil_div(shifted(size, (1 - taps) * dilation), stride) for size, taps, dilation, stride in axes)
+        starts = [(shifted(size, (1 - taps) * dilation), stride) for size, taps, dilation, stride in axes]
+        # A symbolic size has to come to the very expression that a graph has.
+        return tuple(ceil_div(n, step) if isinstance(n, Size) else (n - 1) // step + 1 for n, step in starts)
 
     @property
     def pixels(self) -> int:

@@ -53,7 +53,8 @@ def _layers(dtype: str, precision: str | None) -> Iterator[Workload]:
     yield Conv2d((2, 9, 7, 16), (3, 3, 16, 24), padding=1, layout="NHWC", activation="gelu_tanh", **given)
     yield Conv2d((2, 72, 6, 12), (56, 72, 1, 1), bias=True, residual=True, **given)
     yield Conv2d((2, 5, 13, 16), (5, 1, 3, 3), stride=2, padding=1, groups=5, bias=True, **given)
-    yield Conv2d((Range(1, 3), 9, 7, 24), (5, 5, 1, 24), padding=2, groups=24, layout="NHWC", **given)
+    yield Conv2d((1, Range(3, 9), Range(2, 7), 16), (3, 3, 16, 24), stride=2, padding=1, layout="NHWC", **given)
+    yield Conv2d((Range(1, 3), Range(5, 9), 7, 24), (5, 5, 1, 24), padding=2, groups=24, layout="NHWC", **given)
     yield Matmul((3, 67, 136), (3, 136, 40), **given)
     yield Matmul((2, Range(1, 35), 31), (31, 13), **given)
     if precision:

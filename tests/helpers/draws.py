@@ -125,11 +125,12 @@ def draw_forms(rng, dense):
     return replace(dense, dtype=dtype, precision=None, weight_bits=bits, group=rng.choice((8, 24, 32, 128)))
 
 
-def draw_ranges(rng, workload):
+def draw_ranges(rng, workload, images=False):
     """With some of its free sizes as the highest of a range."""
-    sizes = workload.free_sizes()
+    sizes, least = workload.free_sizes(), workload.least_sizes()
+    sizes = {name: size for name, size in sizes.items() if images or name not in ("height", "width")}
     chosen = rng.sample(list(sizes), rng.randint(1, len(sizes))) if sizes else []
-    return workload.within({name: gt.Range(rng.randint(1, sizes[name]), sizes[name]) for name in chosen})
+    return workload.within({name: gt.Range(rng.randint(least[name], sizes[name]), sizes[name]) for name in chosen})
 
 
 def draw_pool(rng, dtype):

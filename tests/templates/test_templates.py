@@ -84,6 +84,23 @@ def test_kernels_with_ranges_are_right_at_several_sizes(op, variant, seed, gpu):
 
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("variant", ["simt", "wmma", "volta", "mma", "depthwise"])
+def test_convolutions_read_their_images_size_at_launch(variant, seed, gpu):
+    def change(rng, conv):
+        while not conv.image_varies or conv.precision == "split" or (variant, conv.dtype) == ("volta", "bfloat16"):
+            conv = draw_ranges(rng, draw_workload(rng, "conv2d", variant), images=True)
+        return conv
+
+    target = gpu.info.target if gpu else TARGETS["a100"]
+    operator, config = draw_case(random.Random(f"images {variant} {seed}"), "conv2d", variant, target, change)
+    if gpu and variant not in operator.variants:
+        pytest.skip(f"this GPU lacks {variant}")
+    nvrtc.build(operator.render(config), operator.target)
+    check(operator, config, gpu)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("variant", [name for op, name in VARIANTS if op == "conv2d" and "winograd" not in name])
 def test_a_nan_reaches_just_the_windows_that_hold_it(variant, seed):
     operator, config = draw_case(random.Random(f"nan {variant} {seed}"), "conv2d", variant, TARGETS["a100"])

@@ -108,7 +108,7 @@ def _tile(call: Call, x: Tensor) -> Tensor:
 
 def padded(x: Tensor, shape: Dims, before: Sequence[Dim], fill: Tensor) -> Tensor:
     """A negative amount crops."""
-    changed = [axis for axis, first in enumerate(before) if first != 0 or shape[axis] != x.shape[axis]]
+    changed = [axis for axis, first in enumerate(before) if varies(first) or first or shape[axis] != x.shape[axis]]
 
     def element(code: Code, position: Position) -> str:
         at = list(code.coordinates(position))
