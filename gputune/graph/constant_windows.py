@@ -71,7 +71,9 @@ def _convolved(is_transposed: bool, settings: Any, shape: Shape, x: Any, w: Any,
 def _resize(settings: Any, shape: Shape, x: Any, *given: Any) -> Any:
     lists = {key: each.tolist() for key, each in zip(resizing.SETTINGS, given, strict=False) if each is not None}
     y, hidden = x, np.False_
-    for axis, entries, weights, outside in resizing.passes(settings | lists, x.shape, shape):
+    for each in resizing.passes(settings | lists, x.shape, shape):
+        assert isinstance(each, resizing.Pass)
+        axis, entries, weights, outside = each
         y, inner = np.take(y, entries, axis), (..., *[None] * (x.ndim - axis - 1))
         y = y.squeeze(axis + 1) if weights is None else (y * weights[inner]).sum(axis + 1, where=weights[inner] != 0)
         hidden = hidden if outside is None else hidden | outside[inner]

@@ -134,7 +134,7 @@ class Conv2d(Windowed, Weighted):
         return {name: least.get(name, 1) for name in self.free_sizes()}
 
     def with_sizes(self, sizes: Mapping[str, int]) -> "Conv2d":
-        image = [sizes.get(name, size) for name, size in zip(SIDES, self.input_size, strict=True)]
+        image = tuple(sizes.get(name, size) for name, size in zip(SIDES, self.input_size, strict=True))
         return replace(self, input=image_shape(self.layout, sizes["batch"], self.channels, image))
 
     def variants(self, target: Target) -> Sequence[Variant]:
