@@ -20,7 +20,7 @@ def family(workload: dict[str, Any]) -> str:
     """The same for the pieces of a workload, and for any others that differ from them only in their ranges' ends."""
     if workload["op"] in OPERATORS and '{"range"' in to_json(workload):
         piece = workload_from_dict(workload)
-        workload = piece.within(dict.fromkeys(piece.ranges, Range(1, 1))).to_dict()
+        workload = piece.within({name: Range(*[piece.least_sizes()[name]] * 2) for name in piece.ranges}).to_dict()
     return to_json(workload)
 
 

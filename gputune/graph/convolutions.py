@@ -74,7 +74,7 @@ def cropping(attributes: Mapping[str, Any], x: Shape, w: Shape) -> tuple[Shape, 
     if "output_shape" in attributes or mode.startswith("SAME"):
         sizes = get("output_shape", [size * step for size, step in zip(x[2:], strides, strict=True)])[-rank:]
         totals = [full - size for full, size in zip(whole, sizes, strict=True)]
-        if min(totals) < 0 and "output_shape" not in attributes:
+        if any(total < 0 for total in totals) and "output_shape" not in attributes:
             raise InputError(f"runtimes disagree on {mode} where the window is smaller than the stride")
         before = [max(0, total // 2 if mode == "SAME_UPPER" else total - total // 2) for total in totals]
     else:
@@ -97,7 +97,7 @@ def transposed(
     """`before` is the padding that is cut from the start of each axis; the rest follows from the result's shape `y`."""
     if len(x) == 3:
         x, w, y, stride, before, dilation = in_2d(x), in_2d(w), in_2d(y), [1, *stride], [0, *before], [1, *dilation]
-    if min(*x[1:], *w, *y[1:], *stride, *dilation, groups) < 1:
+    if any(size < 1 for size in (*x[1:], *w, *y[1:], *stride, *dilation, groups)):
         raise InputError("its sizes, strides, dilations and groups must be positive")
     if x[1] != w[0] or w[0] % groups:
         raise InputError(f"its weight of shape {list(w)} does not fit {x[1]} channels in {groups} groups")

@@ -46,7 +46,7 @@ IMAGE, SIZES = (1, 4, Range(9, 16), Range(10, 15)), [(9, 15), (16, 10), (13, 12)
         ("Conv", (8, 4, 3, 2), {"pads": [1, 0, 2, 1], "strides": [2, 3], "dilations": [2, 1]}),
         ("Conv", (4, 1, 3, 3), {"pads": [1] * 4, "strides": [1, 2], "group": 4}),
         ("Conv", (6, 2, 3, 3), {"auto_pad": "SAME_UPPER", "strides": [2, 2], "group": 2}),
-        ("ConvTranspose", (4, 3, 3, 4), {"strides": [2, 3], "pads": [1, 2, 0, 1], "output_padding": [1, 0]}),
+        ("ConvTranspose", (4, 12, 3, 4), {"strides": [2, 3], "pads": [1, 2, 0, 1], "output_padding": [1, 0]}),
         ("MaxPool", None, {"kernel_shape": [3, 2], "strides": [2, 2], "ceil_mode": 1}),
         ("AveragePool", None, {"kernel_shape": [3, 3], "strides": [2, 2], "auto_pad": "SAME_LOWER"}),
     ],
