@@ -5,11 +5,11 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -56,10 +56,25 @@ class _Replay:
         self.graph, self.launches, self.sizes, self.bases = graph, launches, sizes, bases
 
 
+class Scratch:
+    """The memory and the graphs that runs use, apart for each stream. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self.arenas: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self.of: WeakKeyDictionary[Execution, dict[int, dict[Any, Any]]] = WeakKeyDictionary()
+
+    @classmethod
+    def of_thread(cls) -> "Scratch":
+        if not hasattr(_thread, "scratch"):
+            _thread.scratch = cls()
+        scratch: Scratch = _thread.scratch
+        return scratch
+
+
 class Execution:
     """A plan with its kernels loaded and its weights on the device. Any threads and streams may run it at once.
 
-    Each pair of a thread and a stream has scratch memory of its own.
+    A run uses its thread's scratch memory, unless it is given other.
     """
 
     def __init__(
@@ -68,7 +83,6 @@ class Execution:
         self._gpu, self._arrays = loader.gpu, arrays
         plan, self._launchers = _loaded(plan, launchers, loader)
         self.plan = replace(plan, weights=())
-        self._own = threading.local()
         self._sequence = functools.cache(self._sequence_of)
         self._at = functools.lru_cache(KEPT_SIZES)(self._prepare)
         keys = list(map(weight_key, plan.weights))
@@ -98,17 +112,18 @@ class Execution:
         assert route is not None
         return [values_of(shape, sizes) for shape in route.shapes]
 
-    def run(self, sizes: tuple[int, ...], addresses: list[int]) -> Any:
+    def run(self, sizes: tuple[int, ...], addresses: list[int], scratch: Scratch | None = None) -> Any:
         """On contiguous inputs and outputs. Gives the words of the plan's checks, which `fault` reads."""
         arrays, (sequence, arena_bytes) = self._arrays, self._at(sizes)
         stream, on_stream = arrays.stream()
         with on_stream:
             # Captured graphs may replay at any time, so each gets scratch of its own.
-            own: Any = {} if (is_capturing := arrays.is_capturing()) else vars(self._own).setdefault(f"{stream}", {})
+            scratch = Scratch() if (is_capturing := arrays.is_capturing()) else scratch or Scratch.of_thread()
+            own = scratch.of.setdefault(self, {}).setdefault(stream, {})
             if self.plan.zeroed_bytes and "zeroed" not in own:
                 own["zeroed"] = arrays.zeros(self.plan.zeroed_bytes)
-            scratch = self._arena(own, None if is_capturing else stream, arena_bytes), own.get("zeroed")
-            bases = [*addresses, *(0 if each is None else arrays.address(each) for each in scratch), 0]
+            pools = self._arena(scratch, own, stream, arena_bytes), own.get("zeroed")
+            bases = [*addresses, *(0 if each is None else arrays.address(each) for each in pools), 0]
             if self._gpu and sequence.launches and not is_capturing:
                 own[sequence] = replay = self._updated(own.pop(sequence, None), sequence, sizes, bases)
                 replay.graph.launch(stream)
@@ -122,23 +137,29 @@ class Execution:
                 self._launch_each(sequence.launches, self._sized(sequence, sizes), bases, limits)
         return own["zeroed"][: FAULT_BYTES * len(self.plan.checks)] if self.plan.checks else None
 
-    def fault(self, words: Any) -> str | None:
-        """What went wrong, from a copy of the checks' words on the host. This thread's next run starts afresh."""
+    def alone(self, call: Call, sizes: tuple[int, ...], addresses: Sequence[int]) -> Callable[[], None]:
+        """What makes one call's launches, on the inputs, the outputs, the arena and the zeroed pool at `addresses`."""
+        sequence = _Sequence([self._bound(call, launch) for launch in self.plan.running(call)])
+        return functools.partial(
+            self._launch_each, sequence.launches, self._sized(sequence, sizes), [*addresses, 0], {}
+        )
+
+    def fault(self, words: Any, scratch: Scratch | None = None) -> str | None:
+        """What went wrong, from a copy of the checks' words on the host. The next run on that scratch starts afresh."""
         if not (found := np.flatnonzero(words)).size:
             return None
-        vars(self._own).clear()
+        (scratch or Scratch.of_thread()).of.pop(self, None)
         return self.plan.checks[int(found[0]) // FAULT_BYTES]
 
-    def _arena(self, own: dict[Any, Any], stream: int | None, nbytes: int) -> Any:
-        """A small one is kept, as a new address changes every launch; all the plans of a thread and stream share it.
+    def _arena(self, scratch: Scratch, own: dict[Any, Any], stream: int, nbytes: int) -> Any:
+        """A small one is kept, as a new address changes every launch; all the plans of a scratch and stream share it.
 
         A large one goes back to the allocator after each run, which hands it on only in the stream's order.
         """
-        if stream is None or not 0 < nbytes <= KEPT_ARENA_BYTES:
+        if not 0 < nbytes <= KEPT_ARENA_BYTES:
             return self._arrays.empty((nbytes,), "uint8") if nbytes else None
-        kept = vars(_thread).setdefault("arenas", WeakValueDictionary())
-        if (arena := kept.get(key := (self._arrays, stream))) is None or arena.nbytes < nbytes:
-            arena = kept[key] = self._arrays.empty((nbytes,), "uint8")
+        if (arena := scratch.arenas.get(key := (self._arrays, stream))) is None or arena.nbytes < nbytes:
+            arena = scratch.arenas[key] = self._arrays.empty((nbytes,), "uint8")
         own["arena"] = arena
         return arena
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from gputune.core.errors import Error, InputError
 from gputune.core.ranges import names_in, size_name
 from gputune.core.shapes import Shape
@@ -15,14 +13,17 @@ from gputune.core.symbols import TooManyParts
 from gputune.frontend.onnx import strings
 from gputune.library.choice import Chooser
 from gputune.library.loader import KernelLoader
-from gputune.plan.plan import ALIGNED_BYTES, Plan, values_of
-from gputune.runtime.caches import Caches, require_room
-from gputune.runtime.execution import Execution, Weights
+from gputune.plan.plan import Plan, values_of
+from gputune.runtime.caches import require_room
+from gputune.runtime.execution import Execution, Scratch, Weights
+from gputune.runtime.ports import by_name, library_of
+from gputune.runtime.runs import Runs
 
 if TYPE_CHECKING:
     from gputune.library.planning import OnnxNetwork
 
 KEPT_SHAPES = 64  # outside those that it was loaded for
+Out = Mapping[str, Any] | Sequence[Any] | None
 
 
 @contextmanager
@@ -45,7 +46,7 @@ class Model:
         self._first: Execution | None = None
         self._others: dict[tuple[Shape, ...], Execution] = {}
         self._planning = threading.Lock()
-        self._caches = Caches()
+        self._thread = threading.local()
         with _within_memory():
             if isinstance(source, Plan):
                 self.input_names = [port.name for port in source.given_inputs]
@@ -56,63 +57,21 @@ class Model:
             if shapes is not None or source.onnx.cache_length or source.onnx.has_fixed_shapes():
                 self._first = self._planned(source, shapes or {})
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """The outputs, in the model's order: CuPy arrays if the inputs are, and NumPy arrays otherwise."""
-        if not isinstance(inputs, Mapping) or set(inputs) != set(self.input_names):
-            raise InputError(f"run needs a dict with the inputs {self.input_names}")
-        for name, array in inputs.items():
-            if not isinstance(array, np.ndarray | np.generic) and self._loader.arrays.of(name, array).name != "CuPy":
-                raise InputError(f"input {name!r} must be a NumPy array, or on a GPU a CuPy array")
-        with _within_memory():
-            with self._planning:
-                execution, sizes = self._execution(tuple(tuple(inputs[name].shape) for name in self.input_names))
-            if not self._network or not (ports := self._network.texts.ports):
-                return self._run(execution, sizes, [inputs[name] for name in self.input_names])
-            numbers = dict(self._network.texts.numbers)
-            given = [
-                strings.encoded(inputs[name], numbers) if name in ports else inputs[name] for name in self.input_names
-            ]
-            results = zip(self.output_names, self._run(execution, sizes, given), strict=True)
-            return [strings.decoded(array, numbers) if name in ports else array for name, array in results]
+    def run(self, inputs: Mapping[str, Any], out: Out = None) -> list[Any]:
+        """The outputs, in the model's order: CuPy arrays or PyTorch tensors if it is given any, and else NumPy arrays.
 
-    def _run(self, execution: Execution, sizes: tuple[int, ...], inputs: Sequence[Any]) -> list[Any]:
-        gpu, arrays, plan = self._loader.gpu, self._loader.arrays.native, execution.plan
-        if gpu and gpu.is_capturing():
-            raise Error("run waits for its results, so it cannot be captured in a CUDA graph")
-        for port, array in zip(plan.given_inputs, inputs, strict=True):
-            if array.dtype != port.dtype:
-                raise InputError(f"input {port.name!r} must be {port.dtype}, not {array.dtype}")
-        shapes, given = execution.shapes(sizes)[len(plan.inputs) :], list(map(self._usable, inputs))
-        outputs = [arrays.empty(shape, port.dtype) for port, shape in zip(plan.outputs, shapes, strict=True)]
-        with self._caches.extended(plan, sizes, arrays) as caches:
-            words = execution.run(sizes, list(map(arrays.address, given + caches + outputs)))
-            arrays.wait()
-            if words is not None and (fault := execution.fault(gpu.download(words) if gpu else words)):
-                raise InputError(fault)
-        results = outputs if gpu is None or any(map(gpu.holds, inputs)) else list(map(gpu.download, outputs))
-        for at, port in enumerate(plan.outputs):
-            if port.counted:
-                axis, count = port.counted[0], outputs[port.counted[1]]
-                results[at] = results[at][
-                    (*[slice(None)] * axis, slice((gpu.download(count) if gpu else count).item()))
-                ]
-        return results[: len(plan.given_outputs)]
+        `out` has arrays to write them into: a list for all, or a dict for some. Each thread has a context of its own.
+        """
+        if not hasattr(self._thread, "runs"):
+            self._thread.runs = Runs(self._loader, None)
+        return Context(self, self._thread.runs).run(inputs, out)
 
-    def _usable(self, array: Any) -> Any:
-        """On the device, contiguous and aligned."""
-        gpu, arrays = self._loader.gpu, self._loader.arrays.native
-        if not array.size:
-            return arrays.empty((1,), "uint8")
-        if not (gpu and gpu.holds(array)):
-            return arrays.put(np.asarray(array, order="C"))
-        if (address := arrays.address(array)) and address % ALIGNED_BYTES == 0:
-            return array
-        copy = arrays.empty(array.shape, array.dtype.name)
-        gpu.copy_bytes(copy, array, array.nbytes) if address else arrays.copy(copy, array)
-        return copy
+    def context(self) -> "Context":
+        """For one request at a time, with its own scratch memory and a decoder's cache. All share the weights."""
+        return Context(self, Runs(self._loader, Scratch()))
 
     def _execution(self, shapes: tuple[Shape, ...]) -> tuple[Execution, tuple[int, ...]]:
-        if self._first and (sizes := _sizes_of(self._first.plan, shapes)) is not None:
+        if self._first and (sizes := sizes_of(self._first.plan, shapes)) is not None:
             return self._first, sizes
         given = dict(zip(self.input_names, shapes, strict=True))
         if self._network is None or self._network.onnx.cache_length:
@@ -123,7 +82,7 @@ class Model:
             wide = decoder.widened(self._network.onnx.input_shapes(given))
             with suppress(InputError):  # the longest of those pasts may be beyond the model's positions
                 execution = self._other(self._network, wide)
-                if (sizes := _sizes_of(execution.plan, shapes)) is not None:
+                if (sizes := sizes_of(execution.plan, shapes)) is not None:
                     return execution, sizes
         return self._other(self._network, given), ()
 
@@ -147,7 +106,54 @@ class Model:
         return Execution(plan, chooser.launchers, self._loader, self._loader.arrays.native, self._weights)
 
 
-def _sizes_of(plan: Plan, shapes: Sequence[Shape]) -> tuple[int, ...] | None:
+class Context:
+    """Made by `Model.context`. Any thread may use it; calls from several take turns."""
+
+    def __init__(self, model: Model, runs: Runs) -> None:
+        self._model, self._runs = model, runs
+        self._turn = threading.RLock()
+        self._texts = model._network.texts if model._network else strings.Texts()
+        self._numbers: dict[Any, int] = {}  # of the strings in the last run
+
+    def run(self, inputs: Mapping[str, Any], out: Out = None) -> list[Any]:
+        """As `Model.run`."""
+        with self._turn:
+            self.queue(inputs, out)
+            return self.wait()
+
+    def queue(self, inputs: Mapping[str, Any], out: Out = None) -> list[Any]:
+        """Queues a run on the current stream, and gives the arrays on the device that it will fill."""
+        model, texts = self._model, self._texts
+        if not isinstance(inputs, Mapping) or set(inputs) != set(model.input_names):
+            raise InputError(f"run needs a dict with the inputs {model.input_names}")
+        library = library_of(model._loader, inputs, out := by_name(out, model.output_names))
+        for name in out.keys() & texts.ports:
+            raise InputError(f"the output {name!r} is text, so it cannot be written into `out`")
+        self._refuse_capture()
+        with self._turn, _within_memory():
+            with model._planning:
+                execution, sizes = model._execution(tuple(tuple(inputs[name].shape) for name in model.input_names))
+            numbers = dict(texts.numbers)
+            given = [
+                strings.encoded(inputs[name], numbers) if name in texts.ports else inputs[name]
+                for name in model.input_names
+            ]
+            outputs, self._numbers = self._runs.queue(execution, sizes, given, out, library), numbers
+        return outputs
+
+    def wait(self) -> list[Any]:
+        """Waits for the queued runs, and gives the last one's outputs as `run` does. Raises if any had bad data."""
+        self._refuse_capture()
+        with self._turn, _within_memory():
+            results = zip(self._model.output_names, self._runs.wait(), strict=False)
+            return [strings.decoded(y, self._numbers) if name in self._texts.ports else y for name, y in results]
+
+    def _refuse_capture(self) -> None:
+        if (gpu := self._model._loader.gpu) and gpu.is_capturing():
+            raise Error("a model's run replays a graph of its own, so it cannot be captured in a CUDA graph")
+
+
+def sizes_of(plan: Plan, shapes: Sequence[Shape]) -> tuple[int, ...] | None:
     """None unless it serves inputs of these shapes."""
     wanted = plan.routes[0].shapes[: len(shapes)]
     if list(map(len, wanted)) != list(map(len, shapes)):

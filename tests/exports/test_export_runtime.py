@@ -199,6 +199,18 @@ def test_two_threads_serve_any_sizes_without_allocating(folder, tmp_path):
     assert figures == {"model_bytes": 1024, "updates_for_the_same_sizes": 0, "allocations_in_requests": 0}
 
 
+@pytest.mark.long
+def test_contexts_run_on_the_callers_buffers(folder, tmp_path):
+    program = CModel(folder, tmp_path, sanitize=True, main=DATA / "bound_buffers.c")
+    done = program.start(folder, expected=[(2,), (4,), (6,)])
+    assert (done.returncode, done.stderr) == (0, "")
+    held, *lines = done.stdout.splitlines()
+    assert held == f"{576 + 48} {576 + 48 + 64 + 256 + 1}"  # the arena and the counters; and the ports, but no weights
+    for first, (rows, line) in enumerate(zip((2, 4, 2, 4, 6, 0), lines, strict=True)):
+        ids = np.array([*range(first, first + 4), 9, 0][:rows], int)
+        np.testing.assert_allclose(np.array(line.split(), float), expected(ids).ravel(), rtol=1e-6)
+
+
 @pytest.mark.parametrize("compiler", [["gcc", "-std=c99"], ["g++", "-std=c++17", "-x", "c++"]], ids=["C99", "C++17"])
 def test_the_runtime_compiles_without_warnings(folder, tmp_path, compiler):
     nothing = Plan((), (), (Port("y", "bool", 0),), (Route((), ((),), (), 0),), {}, (), (), (), 0, ())

@@ -56,7 +56,7 @@ def test_a_padded_batch_and_then_another_sequence_use_the_same_cache(tmp_path):
     shapes = {"input_ids": (gt.Range(1, 3), gt.Range(1, 4))}
     model = gt.load(None, "offline").model(path := optimum("mistral", tmp_path), shapes, cache_length=8)
     follow(model, Reference(path, batch=3), (4, 1, 2, 1))
-    for cache in model._caches._arrays:
+    for cache in model._thread.runs.caches._arrays:
         cache.view("float32")[:] = np.nan
     follow(model, Reference(path), (1, 1, 2))
     follow(model, Reference(path, batch=2), (2, 1))
@@ -82,7 +82,7 @@ def test_a_growing_past_is_planned_once_for_each_doubling(path, monkeypatch):
 @pytest.mark.parametrize(
     ("batch", "new", "total", "cause"),
     [
-        (2, 1, 6, "spans 5 past tokens, but this thread's cache holds 4"),
+        (2, 1, 6, "spans 5 past tokens, but the cache holds 4"),
         (3, 1, 5, "holds a batch of 2, which a batch of 3 cannot continue"),
         (2, 4, 17, "13 past and 4 new tokens do not fit in a cache of 16"),
         (2, 3, 2, "spans 2 tokens, which is fewer than the 3 new ones"),
@@ -114,7 +114,7 @@ def test_each_thread_has_a_cache_of_its_own(cached):
     path, model = cached
     follow(model, reference := Reference(path, 2), [3])
     with ThreadPoolExecutor(1) as other:
-        with pytest.raises(ValueError, match="this thread's cache holds 0"):
+        with pytest.raises(ValueError, match="the cache holds 0"):
             other.submit(model.run, ones(2, 1, 4)).result()
         other.submit(follow, model, Reference(path, 2), (1, 4)).result()
     follow(model, reference, [1])

@@ -106,6 +106,16 @@ static prefix_status choose_route(const long long* sizes, int count, int* route,
     return fail(error, PREFIX_SIZE_OUT_OF_RANGE, "the model has no steps for these sizes");
 }
 
+/* The port's bytes on that route. `lengths` gets its shape. */
+static size_t port_bytes(int route, int number, const long long* sizes, long long* lengths) {
+    size_t bytes = PORT_LIST[number].element_bytes;
+    const int rank = evaluate(SHAPES[ROUTES[route].first_shape + number], sizes, lengths);
+    for (int axis = 0; axis < rank; ++axis) bytes *= (size_t)lengths[axis];
+    return bytes;
+}
+
+static const char NOT_A_PORT[] = "the port is not one of the model's inputs or outputs";
+
 static int port_number(const prefix_port* port) {
     for (int i = 0; i < PORT_COUNT; ++i)
         if (port == &PORT_LIST[i]) return i;
@@ -131,17 +141,14 @@ long long prefix_model_cache_length(void) { return CACHE_LENGTH; }
 
 prefix_status prefix_model_shape(const prefix_port* port, const long long* sizes, int count, long long* shape,
                                  size_t* bytes, prefix_error* error) {
-    long long lengths[MOST_VALUES];
+    long long lengths[MOST_VALUES] = {0};
     int route = 0;
     const int number = port_number(port);
-    if (number < 0) return fail(error, PREFIX_BAD_ARGUMENT, "the port is not one of the model's inputs or outputs");
+    if (number < 0) return fail(error, PREFIX_BAD_ARGUMENT, NOT_A_PORT);
     const prefix_status status = choose_route(sizes, count, &route, error);
     if (status) return status;
-    const int rank = evaluate(SHAPES[ROUTES[route].first_shape + number], sizes, lengths);
-    if (bytes) *bytes = port->element_bytes;
-    for (int axis = 0; axis < rank; ++axis) {
-        if (shape) shape[axis] = lengths[axis];
-        if (bytes) *bytes *= (size_t)lengths[axis];
-    }
+    const size_t needed = port_bytes(route, number, sizes, lengths);
+    if (bytes) *bytes = needed;
+    for (int axis = 0; shape && axis < port->rank; ++axis) shape[axis] = lengths[axis];
     return PREFIX_OK;
 }

@@ -70,8 +70,15 @@ void prefix_model_close(prefix_model* model);
 
 /* Allocates all that any request needs. */
 prefix_status prefix_context_create(const prefix_model* model, prefix_context** context, prefix_error* error);
-/* Where to put an input, or to find an output. It never moves. 0 for a port that is not the model's. */
+/* The same, but with no buffers for the inputs and outputs: bind them all before a run. */
+prefix_status prefix_context_create_unbound(const prefix_model* model, prefix_context** context, prefix_error* error);
+/* Where to put an input, or to find an output. Only binding moves it. 0 if it has none, or is not the model's port. */
 CUdeviceptr prefix_context_buffer(const prefix_context* context, const prefix_port* port);
+/* From the next run on, the port is the caller's `bytes` of device memory at `buffer`, a multiple of 16. Queued runs
+ * keep what they had. A buffer of 0 goes back to the context's own. Nothing is allocated, and no graph is rebuilt.
+ * A run fails if a buffer is too small for its sizes, or if an output overlaps another port. */
+prefix_status prefix_context_bind(prefix_context* context, const prefix_port* port, CUdeviceptr buffer, size_t bytes,
+                                  prefix_error* error);
 /* Queues one run on `stream`, without allocating or waiting. Before moving a context to another stream, wait. */
 prefix_status prefix_context_run(prefix_context* context, const long long* sizes, int count, CUstream stream,
                                  prefix_error* error);

@@ -1,4 +1,4 @@
-/* Contexts. Each route is a CUDA graph, a chain of kernel nodes, which is updated in place when the sizes change. */
+/* Contexts. Each route is a CUDA graph, a chain of kernel nodes, which is updated in place for new sizes or buffers. */
 typedef struct {
     CUgraphNode handle;
     int enabled;
@@ -9,7 +9,8 @@ typedef struct {
     CUgraphExec executable;
     graph_node* nodes;
     long long sizes[MODEL_SIZE_COUNT + 1];
-    int fits; /* its nodes are those for `sizes`; not so after an update that failed */
+    CUdeviceptr pools[POOL_COUNT];
+    int fits; /* its nodes are those for `sizes` and `pools`; not so after an update that failed */
 } route_graph;
 
 /* What a wait copies to the host. */
@@ -20,7 +21,9 @@ typedef struct {
 
 struct prefix_context {
     const prefix_model* model;
-    CUdeviceptr pools[POOL_COUNT];
+    CUdeviceptr own[POOL_COUNT];   /* what it has allocated */
+    CUdeviceptr pools[POOL_COUNT]; /* the same, with the weights and the caller's buffers */
+    size_t room[POOL_COUNT];       /* the bytes of each port's */
     run_report* report; /* pinned */
     route_graph graphs[ROUTE_COUNT];
     long long batch, tokens; /* that its cache holds once its runs have finished */
@@ -68,6 +71,13 @@ static void describe_node(const prefix_context* context, const chosen_call* chos
     node->kernelParams = values->args;
 }
 
+static int has_moved(const call_info* call, const CUdeviceptr* before, const CUdeviceptr* now) {
+    const place_info* places = &PLACES[call->first_place];
+    for (int i = 0; i < KERNELS[call->kernel].buffer_count; ++i)
+        if (before[places[i].pool] != now[places[i].pool]) return 1;
+    return 0;
+}
+
 /* Touches only the nodes that differ. Runs that are already queued keep the old ones. */
 static CUresult fit_graph(const prefix_context* context, const route_info* route, route_graph* graph,
                           const long long* sizes) {
@@ -79,7 +89,8 @@ static CUresult fit_graph(const prefix_context* context, const route_info* route
         chosen_call now, before;
         if (!choose_call(step, sizes, &now)) return CUDA_ERROR_INVALID_VALUE;
         const int same = known && choose_call(step, graph->sizes, &before) && now.call == before.call &&
-                         memcmp(now.sizes, before.sizes, sizeof now.sizes) == 0;
+                         memcmp(now.sizes, before.sizes, sizeof now.sizes) == 0 &&
+                         !has_moved(now.call, graph->pools, context->pools);
         for (int n = 0; n < step->node_count; ++n, ++node) {
             const int launch = nth_launch(now.call, n), wanted = launch >= 0;
             CUresult result = CUDA_SUCCESS;
@@ -96,6 +107,7 @@ static CUresult fit_graph(const prefix_context* context, const route_info* route
         }
     }
     for (int i = 0; i < MODEL_SIZE_COUNT; ++i) graph->sizes[i] = sizes[i];
+    memcpy(graph->pools, context->pools, sizeof graph->pools);
     graph->fits = 1;
     return CUDA_SUCCESS;
 }
@@ -129,6 +141,7 @@ static CUresult build_graph(const prefix_context* context, const route_info* rou
     result = cuGraphInstantiateWithFlags(&executable, made, 0);
     if (result) return result;
     graph->executable = executable;
+    memcpy(graph->pools, context->pools, sizeof graph->pools);
     graph->fits = 1;
     result = fit_graph(context, route, graph, graph->sizes);
     return result ? result : cuGraphUpload(executable, NULL);
@@ -141,12 +154,25 @@ static prefix_status require_current(const prefix_model* model, prefix_error* er
     return fail(error, PREFIX_BAD_ARGUMENT, "the CUDA context in which the model was opened is not current");
 }
 
-static prefix_status allocate_and_build(prefix_context* context, prefix_error* error) {
-    CUdeviceptr* pools = context->pools;
-    pools[KEPT] = context->model->pools[KEPT];
+/* Whether the caller knows of the port, as it does not of a cache or a length. */
+static int is_given(int number) {
+    return number >= 0 && number < (number < INPUT_COUNT ? INPUT_COUNT - CACHE_COUNT : PORT_COUNT - LENGTH_COUNT);
+}
+
+/* A port with no buffer has no room, so no run uses the address that stands in for it in the graphs. */
+static void use_own_buffer(prefix_context* context, int pool) {
+    context->pools[pool] = context->own[context->own[pool] ? pool : (int)ARENA];
+    context->room[pool] = context->own[pool] ? POOL_BYTES[pool] : 0;
+}
+
+static prefix_status allocate_and_build(prefix_context* context, int with_buffers, prefix_error* error) {
+    CUdeviceptr* pools = context->own;
     prefix_status status = allocate(pools, ARENA, "the activations", error);
     if (!status) status = allocate(pools, ZEROED, "the counters", error);
-    for (int i = 0; !status && i < PORT_COUNT; ++i) status = allocate(pools, PORTS + i, PORT_LIST[i].name, error);
+    for (int i = 0; !status && i < PORT_COUNT; ++i)
+        if (with_buffers || !is_given(i)) status = allocate(pools, PORTS + i, PORT_LIST[i].name, error);
+    context->pools[KEPT] = context->model->pools[KEPT];
+    for (int pool = ARENA; pool < POOL_COUNT; ++pool) use_own_buffer(context, pool);
     if (!status && CHECK_COUNT + LENGTH_COUNT > 0) {
         void* report;
         status = checked(cuMemAllocHost(&report, sizeof(run_report)), error, "allocate", "pinned memory");
@@ -168,7 +194,8 @@ static prefix_status allocate_and_build(prefix_context* context, prefix_error* e
     return status ? status : checked(waited, error, "prepare", "the context");
 }
 
-prefix_status prefix_context_create(const prefix_model* model, prefix_context** context, prefix_error* error) {
+static prefix_status create(const prefix_model* model, int with_buffers, prefix_context** context,
+                            prefix_error* error) {
     if (context) *context = NULL;
     if (!model || !context) return fail(error, PREFIX_BAD_ARGUMENT, "the model or the place for the context is NULL");
     prefix_status status = require_current(model, error);
@@ -176,15 +203,57 @@ prefix_status prefix_context_create(const prefix_model* model, prefix_context** 
     prefix_context* made = (prefix_context*)calloc(1, sizeof *made);
     if (!made) return no_host_memory(error, "the context");
     made->model = model;
-    status = allocate_and_build(made, error);
+    status = allocate_and_build(made, with_buffers, error);
     if (status) prefix_context_destroy(made);
     else *context = made;
     return status;
 }
 
+prefix_status prefix_context_create(const prefix_model* model, prefix_context** context, prefix_error* error) {
+    return create(model, 1, context, error);
+}
+
+prefix_status prefix_context_create_unbound(const prefix_model* model, prefix_context** context, prefix_error* error) {
+    return create(model, 0, context, error);
+}
+
 CUdeviceptr prefix_context_buffer(const prefix_context* context, const prefix_port* port) {
     const int number = port_number(port);
-    return context && number >= 0 ? context->pools[PORTS + number] : 0;
+    const CUdeviceptr buffer = context && number >= 0 ? context->pools[PORTS + number] : 0;
+    return buffer && buffer != context->own[ARENA] ? buffer : 0;
+}
+
+prefix_status prefix_context_bind(prefix_context* context, const prefix_port* port, CUdeviceptr buffer, size_t bytes,
+                                  prefix_error* error) {
+    const int number = port_number(port);
+    if (!context) return fail(error, PREFIX_BAD_ARGUMENT, "the context is NULL");
+    if (!is_given(number)) return fail(error, PREFIX_BAD_ARGUMENT, NOT_A_PORT);
+    if (buffer % ALIGNED_BYTES)
+        return fail(error, PREFIX_BAD_ARGUMENT, "the buffer for %s is not aligned to %d bytes", port->name,
+                    ALIGNED_BYTES);
+    use_own_buffer(context, PORTS + number);
+    if (buffer) context->pools[PORTS + number] = buffer, context->room[PORTS + number] = bytes;
+    return PREFIX_OK;
+}
+
+/* Only the bytes that these sizes use count. Inputs may overlap each other. */
+static prefix_status check_buffers(const prefix_context* context, int route, const long long* sizes,
+                                   prefix_error* error) {
+    const CUdeviceptr* starts = context->pools + PORTS;
+    size_t bytes[PORT_COUNT + 1] = {0};
+    long long lengths[MOST_VALUES];
+    for (int i = 0; i < PORT_COUNT; ++i) {
+        if (!is_given(i)) continue;
+        bytes[i] = port_bytes(route, i, sizes, lengths);
+        if (bytes[i] > context->room[PORTS + i])
+            return fail(error, PREFIX_BAD_ARGUMENT, "%s needs a buffer of %zu bytes, and is bound to %zu",
+                        PORT_LIST[i].name, bytes[i], context->room[PORTS + i]);
+        for (int j = 0; i >= INPUT_COUNT && bytes[i] && j < i; ++j)
+            if (bytes[j] && starts[i] < starts[j] + bytes[j] && starts[j] < starts[i] + bytes[i])
+                return fail(error, PREFIX_BAD_ARGUMENT, "the buffers of %s and %s overlap", PORT_LIST[j].name,
+                            PORT_LIST[i].name);
+    }
+    return PREFIX_OK;
 }
 
 prefix_status prefix_context_run(prefix_context* context, const long long* sizes, int count, CUstream stream,
@@ -193,6 +262,7 @@ prefix_status prefix_context_run(prefix_context* context, const long long* sizes
     if (!context) return fail(error, PREFIX_BAD_ARGUMENT, "the context is NULL");
     prefix_status status = choose_route(sizes, count, &route, error);
     if (!status) status = require_current(context->model, error);
+    if (!status) status = check_buffers(context, route, sizes, error);
     if (status || !ROUTES[route].node_count) return status;
     const cache_use use = cache_use_at(sizes);
     if (use.past > context->tokens)
@@ -203,7 +273,7 @@ prefix_status prefix_context_run(prefix_context* context, const long long* sizes
                     "the cache holds a batch of %lld, which a batch of %lld cannot continue", context->batch,
                     use.batch);
     route_graph* graph = &context->graphs[route];
-    int fits = graph->fits;
+    int fits = graph->fits && memcmp(graph->pools, context->pools, sizeof graph->pools) == 0;
     for (int i = 0; i < count; ++i) fits = fits && sizes[i] == graph->sizes[i];
     if (!fits) status = checked(fit_graph(context, &ROUTES[route], graph, sizes), error, "update", "the CUDA graph");
     if (!status) status = checked(cuGraphLaunch(graph->executable, stream), error, "launch", "the CUDA graph");
@@ -251,7 +321,7 @@ void prefix_context_destroy(prefix_context* context) {
         free(graph->nodes);
     }
     for (int pool = ARENA; pool < POOL_COUNT; ++pool)
-        if (context->pools[pool]) cuMemFree(context->pools[pool]);
+        if (context->own[pool]) cuMemFree(context->own[pool]);
     if (context->report) cuMemFreeHost(context->report);
     if (pushed == CUDA_SUCCESS) cuCtxPopCurrent(&popped);
     free(context);

@@ -10,7 +10,7 @@ from gputune.core.ranges import in_c, size_name
 from gputune.exports.c.text import array, row, string
 from gputune.exports.model_files import WEIGHTS, weight_spans
 from gputune.library.entry import Entry
-from gputune.plan.plan import ALIGNMENT, FAULT_BYTES, Cache, Call, Place, Plan, Port, Route, Sizes
+from gputune.plan.plan import ALIGNED_BYTES, ALIGNMENT, FAULT_BYTES, Cache, Call, Place, Plan, Port, Route, Sizes
 
 
 class _Table:
@@ -110,6 +110,7 @@ def model_tables(plan: Plan, entries: Sequence[Entry], prefix: str, weights_file
         "PART_COUNT": len(parts),
         "CHECK_COUNT": len(plan.checks),
         "FAULT_BYTES": FAULT_BYTES,
+        "ALIGNED_BYTES": ALIGNED_BYTES,
         "MOST_BUFFERS": max([1, *(len(kernel.buffers) for kernel in kernels)]),
         "MOST_VALUES": max([3, *ranks, *(len(kernel.ranges) for kernel in kernels)]),
         "MOST_SHARED_BYTES": max([0, *(launch.shared_bytes for kernel in kernels for launch in kernel.launches)]),
