@@ -182,11 +182,16 @@ class Library(Operators):
         weight_bits: int | None = None,
         group: int | None = None,
         cache_length: int | None = None,
+        dtype: str | None = None,
+        samples: Sequence[Mapping[str, Any]] | None = None,
     ) -> "Model":
         """A whole ONNX network on these kernels, or with no path the loaded export's model.
 
         `precision`, "tf32" or "split", is for its float32 layers. With `cache_length`, a decoder's past keys and values
         stay on the device, for that many tokens, and are no longer among its inputs and outputs.
+
+        `dtype="float16"` runs a float32 file in that type, between inputs and outputs that keep theirs. With `samples`,
+        a list of inputs as `run` takes them, layers that would overflow stay in float32, and the error is logged.
         """
         from gputune.runtime.model import Model
 
@@ -194,12 +199,12 @@ class Library(Operators):
             from gputune.library.planning import OnnxNetwork, Options
 
             options = Options.checked(precision, weight_bits, group)
-            return Model(self._loader, OnnxNetwork(path, options, cache_length), shapes)
+            return Model(self._loader, OnnxNetwork(path, options, cache_length, dtype, samples), shapes)
         if len(self._plans) != 1:
             raise InputError(
                 f"with no path, model() needs one loaded export that was made with a model, not {len(self._plans)}"
             )
-        if any(option is not None for option in (shapes, precision, weight_bits, group, cache_length)):
+        if any(option is not None for option in (shapes, precision, weight_bits, group, cache_length, dtype, samples)):
             raise InputError(
                 "an exported model's shapes, precision, weights and cache were settled when it was exported"
             )

@@ -7,8 +7,11 @@ import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from numpy.lib.npyio import NpzFile
+
 from gputune.core.dtype import DTYPES, FLOAT32, OPERAND_TYPES
 from gputune.core.errors import InputError
+from gputune.core.files import user_path
 from gputune.core.quantization import BITS, GROUP
 from gputune.core.ranges import Range
 from gputune.core.target import TARGETS
@@ -25,7 +28,9 @@ DEFAULT_RECORDS = "records/mine.h5"
 SOURCE_HELP = f"a built-in network ({', '.join(NETWORKS)}), a .csv layer list, an .onnx model or a .py file of tasks"
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 LISTED_OPTIONS = ("batch", "dtype", "layout", "sequence")
-SINGLE_OPTIONS = ("precision", "weight_bits", "group", "fused", "cache_length")
+SINGLE_OPTIONS = ("precision", "weight_bits", "group", "fused", "cache_length", "samples")
+FLAGS = {"shapes": "shape", "samples": "sample"}
+MODEL_OPTIONS = ("precision", "weight_bits", "group", "cache_length", "samples")
 MAX_COMBINATIONS = 256
 
 
@@ -95,6 +100,16 @@ def parse_named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, integers(shape, ranges=True)
 
 
+def read_sample(path: str) -> dict[str, Any]:
+    try:
+        with user_path("the sample", path).open("rb") as file, NpzFile(file) as arrays:
+            return dict(arrays)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror or error}") from error
+    except Exception as error:  # zipfile, zlib and NumPy each have their own
+        raise ValueError(f"{path} is not what numpy.savez(path, NAME=array, ...) writes: {error}") from error
+
+
 def add_source_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "sources",
@@ -103,7 +118,9 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--batch", type=parsed_by(_sizes), help="of a built-in network (default 1)")
     group.add_argument(
-        "--dtype", type=_several(parse_dtype), help=f"of a built-in network: {', '.join(DTYPES)} (default float32)"
+        "--dtype",
+        type=_several(parse_dtype),
+        help=f"of a built-in network, or to run a float32 ONNX model in: {', '.join(DTYPES)} (default float32)",
     )
     group.add_argument(
         "--precision",
@@ -129,6 +146,15 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         type=parsed_by(parse_named_shape),
         metavar="NAME=1x3x224x224",
         help="the shape of an ONNX model's input; may be repeated",
+    )
+    group.add_argument(
+        "--sample",
+        dest="samples",
+        action="append",
+        type=parsed_by(read_sample),
+        metavar="FILE.npz",
+        help="inputs of an ONNX model, by name: with --dtype, layers that overflow on them stay in float32, "
+        "and the error is printed; may be repeated",
     )
     group.add_argument(
         "--cache-length", type=int, metavar="TOKENS", help="keeps an ONNX decoder's keys and values on the GPU"
@@ -176,7 +202,7 @@ def load_sources(sources: Sequence[str], arguments: argparse.Namespace, used: Co
     }
     for name in given:
         if name not in used and not any(name in source_options(source) for source in sources):
-            flag = "shape" if name == "shapes" else name.replace("_", "-")
+            flag = FLAGS.get(name, name.replace("_", "-"))
             raise InputError(f"--{flag} does not apply to {', '.join(sources) or 'this command without --for'}")
     for name, shape in arguments.shapes or ():
         if shape != given["shapes"][name]:
@@ -194,6 +220,15 @@ def load_sources(sources: Sequence[str], arguments: argparse.Namespace, used: Co
     return tasks
 
 
+def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `export` that go with a model."""
+    dtype, *others = arguments.dtype or [None]
+    if others:
+        raise InputError("an exported model has one dtype, but --dtype lists several")
+    given = {name: getattr(arguments, name) for name in MODEL_OPTIONS}
+    return given | {"dtype": dtype, "shapes": dict(arguments.shapes or ()) or None}
+
+
 def _combinations(source: str, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     choices = {
         name: given[name] if name in LISTED_OPTIONS else [given[name]]
@@ -207,4 +242,6 @@ def _combinations(source: str, given: Mapping[str, Any]) -> Iterator[dict[str, A
         # Among several dtypes, a precision is for the float32 one.
         if FLOAT32.name in choices.get("dtype", ()) and options["dtype"] != FLOAT32.name:
             options.pop("precision", None)
+        elif len(choices.get("dtype", ())) > 1 and options["dtype"] == FLOAT32.name:  # and samples are for the others
+            options.pop("samples", None)
         yield options

@@ -56,7 +56,7 @@ def add_commands(commands: Any) -> None:
         "--model",
         metavar="FILE.onnx",
         help="adds this whole model, with its weights and a C runtime; "
-        "takes --shape, --cache-length, --precision and --weight-bits",
+        "takes --shape, --dtype, --sample, --cache-length, --precision and --weight-bits",
     )
     parser.add_argument("--measured-only", action="store_true", help="refuse estimated records")
     parser.add_argument(
@@ -151,20 +151,24 @@ def merge(arguments: argparse.Namespace) -> None:
 def export(arguments: argparse.Namespace) -> None:
     settings = {name: getattr(arguments, name) for name in ("target", "device", "measured_only", "prefix")}
     if arguments.model is not None:
-        for_model = ("model", "precision", "weight_bits", "group", "cache_length")
-        settings |= {name: getattr(arguments, name) for name in for_model}
-        settings["shapes"] = dict(arguments.shapes or ()) or None
+        settings |= {"model": arguments.model, **options.model_options(arguments)}
     tasks = options.load_sources(arguments.sources, arguments, used=settings)
     gputune.export(arguments.records, arguments.output, for_tasks=tasks, **settings)
-    manifest = json.loads((user_path("output", arguments.output) / "manifest.json").read_bytes())
     if arguments.json:
-        output.print_json(manifest)
+        output.print_json(_manifest(arguments.output))
     else:
-        model = "" if arguments.model is None else f"{arguments.model} and "
-        output.say(
-            f"Exported {model}{len(manifest['kernels'])} kernels for {manifest['device']} ({manifest['arch']}) to "
-            f"{arguments.output}"
-        )
+        say_exported(arguments.output, arguments.model)
+
+
+def _manifest(folder: str) -> Any:
+    return json.loads((user_path("output", folder) / "manifest.json").read_bytes())
+
+
+def say_exported(folder: str, model: str | None) -> None:
+    manifest, also = _manifest(folder), "" if model is None else f"{model} and "
+    output.say(
+        f"Exported {also}{len(manifest['kernels'])} kernels for {manifest['device']} ({manifest['arch']}) to {folder}"
+    )
 
 
 def report(arguments: argparse.Namespace) -> int:

@@ -7,8 +7,10 @@ from typing import Any
 import gputune
 from gputune.cli import options, output
 from gputune.cli.progress import ProgressDisplay
-from gputune.core.errors import Error
+from gputune.cli.records import say_exported
+from gputune.core.errors import Error, InputError
 from gputune.core.target import find_target
+from gputune.frontend import source_kind
 from gputune.templates.ops import describe_workload
 from gputune.tuner.task import Task, tunable_of
 
@@ -17,6 +19,9 @@ def add_commands(commands: Any) -> None:
     parser = options.command(commands, "tune", "find the fastest kernel for each layer", tune)
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help=options.SOURCE_HELP)
     parser.add_argument("--records", default=options.DEFAULT_RECORDS, help="the record file (default %(default)s)")
+    parser.add_argument(
+        "--export", metavar="DIR", help="then export the winners there, with the ONNX model if it is one"
+    )
     parser.add_argument(
         "--trials", type=int, help="the total, with those in the records (default 128 a task; 8 offline)"
     )
@@ -49,6 +54,7 @@ def add_commands(commands: Any) -> None:
 
 
 def tune(arguments: argparse.Namespace) -> None:
+    exporting = None if arguments.export is None else _export_options(arguments)
     tasks = options.load_sources(arguments.sources, arguments)
     passed = (
         "records",
@@ -76,6 +82,26 @@ def tune(arguments: argparse.Namespace) -> None:
             output.print_untuned(tasks.untuned)
     if result.total_seconds is None and any(task.dropped or task.trials for task in result.tasks):
         raise Error("no task has a working kernel")
+    if exporting is not None:
+        gputune.export(arguments.records, arguments.export, device=result.tasks[0].device, for_tasks=tasks, **exporting)
+        if not arguments.json:
+            say_exported(arguments.export, exporting.get("model"))
+
+
+def _export_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """What would stop the export is refused before the tuning."""
+    from gputune.exports.exporting import checked_destination
+
+    checked_destination(arguments.export, arguments.records)
+    models = [source for source in arguments.sources if source_kind(source) == "onnx"]
+    if len(models) > 1:
+        raise InputError(f"an export holds one model, but --export is given with {' and '.join(models)}")
+    if not models:
+        return {}
+    from gputune.library.planning import OnnxNetwork, Options
+
+    OnnxNetwork(models[0], Options({}, None), arguments.cache_length)
+    return {"model": models[0], **options.model_options(arguments)}
 
 
 def list_tasks(arguments: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from gputune.backend import nvrtc
@@ -59,6 +60,8 @@ def export(
     weight_bits: int | None = None,
     group: int | None = None,
     cache_length: int | None = None,
+    dtype: str | None = None,
+    samples: Sequence[Mapping[str, Any]] | None = None,
 ) -> None:
     """Write each layer's best kernel to the folder `output`.
 
@@ -66,15 +69,13 @@ def export(
     A layer with ranges has a kernel for each of its pieces. `model` adds a whole network: an ONNX file, or a PyTorch
     module with its `example_inputs`. The arguments after it are those of `Library.model`.
     """
-    options = {"precision": precision, "weight_bits": weight_bits, "group": group, "cache_length": cache_length}
-    for name, value in {"shapes": shapes, "example_inputs": example_inputs, **options}.items():
+    options = {"precision": precision, "weight_bits": weight_bits, "group": group}
+    for_onnx = {"cache_length": cache_length, "dtype": dtype, "samples": samples}
+    for name, value in {"shapes": shapes, "example_inputs": example_inputs, **options, **for_onnx}.items():
         if model is None and value is not None:
             raise InputError(f"{name} is for an export with a model; give model= too")
-    destination = user_path("output", output)
     identifier("prefix", prefix)
-    replacing.require_replaceable(destination)
-    if user_path("records", records).is_relative_to(destination):
-        raise InputError(f"{records} lies inside {output}, which the export would replace")
+    destination = checked_destination(output, records)
     table = read_records(records)
     kernels = [series for series in all_series(table) if series.is_kernel]
     if not kernels:
@@ -102,7 +103,7 @@ def export(
             model,
             shapes,
             example_inputs,
-            cache_length,
+            for_onnx,
             catalog,
             leading.latest.device,
             Options.checked(precision, weight_bits, group),
@@ -128,6 +129,13 @@ def export(
     files["records.h5"] = hdf5.encode(Table.of([_anonymous(table.record(row)) for row in sorted(rows)]))
     files |= model_files(plan) if plan else {}
     replacing.write_folder(destination, files | launcher_files(entries, prefix, plan, files.get(WEIGHTS)))
+
+
+def checked_destination(output: PathLike, records: PathLike) -> Path:
+    replacing.require_replaceable(destination := user_path("output", output))
+    if user_path("records", records).is_relative_to(destination):
+        raise InputError(f"{records} lies inside {output}, which the export would replace")
+    return destination
 
 
 def _anonymous(record: Record) -> Record:

@@ -41,7 +41,7 @@ def planned(
     model: Any,
     shapes: Shapes,
     example_inputs: Any,
-    cache_length: int | None,
+    for_onnx: Mapping[str, Any],
     catalog: Catalog,
     device: str,
     options: Options,
@@ -49,7 +49,7 @@ def planned(
     """The catalog's entries come back, with those that the model needs besides."""
     collector = _Collector(catalog, device)
     try:
-        plan = _plan(model, shapes, example_inputs, cache_length, options, collector)
+        plan = _plan(model, shapes, example_inputs, for_onnx, options, collector)
     except TooManyParts as error:
         raise InputError(f"these ranges cannot be exported, as {error}; fix that size, or narrow its range") from error
     added = [
@@ -61,18 +61,18 @@ def planned(
 
 
 def _plan(
-    model: Any, shapes: Shapes, example_inputs: Any, cache_length: int | None, options: Options, chooser: Chooser
+    model: Any, shapes: Shapes, example_inputs: Any, for_onnx: Mapping[str, Any], options: Options, chooser: Chooser
 ) -> Plan:
     if hasattr(model, "named_modules"):
         from gputune.frontend.torch.exported import ExportedModule
 
-        if cache_length is not None:
-            raise InputError("cache_length is for an ONNX decoder, not for a PyTorch module")
+        if given := [name for name, value in for_onnx.items() if value is not None]:
+            raise InputError(f"{given[0]} is for an ONNX file, not for a PyTorch module")
         module = ExportedModule(model, example_inputs, shapes)
         return plan_model(module.graph, module.sizes, module.output_names, options, chooser)
     if example_inputs is not None:
         raise InputError("example_inputs is for a PyTorch module; an ONNX file takes shapes")
-    plan = (network := OnnxNetwork(model, options, cache_length)).plan(shapes or {}, chooser)
+    plan = (network := OnnxNetwork(model, options, **for_onnx)).plan(shapes or {}, chooser)
     if network.texts.ports:
         raise InputError(f"an exported model takes and gives numbers, but {min(network.texts.ports)!r} is text")
     return plan

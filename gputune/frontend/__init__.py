@@ -7,11 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gputune.core.dtype import FLOAT32, PRECISIONS, dtype_name
-from gputune.core.errors import InputError, one_of
+from gputune.core.errors import InputError
 from gputune.core.files import typed_path
 from gputune.frontend.layers.networks import NETWORKS, network_tasks
-from gputune.frontend.option_checks import refuse_idle
+from gputune.frontend.option_checks import refuse_idle, require_float32
 from gputune.frontend.task_file import read_task_file
 from gputune.graph.ir import WeightFormat
 from gputune.templates.ops.dense import Dense
@@ -36,6 +35,7 @@ def load_tasks(
     weight_bits: int | None = None,
     group: int | None = None,
     cache_length: int | None = None,
+    samples: Sequence[Mapping[str, Any]] | None = None,
 ) -> TaskList:
     """The tasks of a built-in network, a .csv, .onnx or .py file, or a torch.nn.Module. Equal layers are merged.
 
@@ -43,11 +43,11 @@ def load_tasks(
 
     `precision`, "tf32" or "split", is for all float32 dense layers and convolutions. Without it, a module on a GPU
     has TF32 where PyTorch would use it. `weight_bits` quantizes the dense layers whose weights are constant.
-    `cache_length` is how many tokens the cache of an ONNX decoder holds, as in `Library.model`.
+    For an ONNX file, `dtype`, `samples` and `cache_length` are as in `Library.model`.
     """
     options: dict[str, Any] = {"batch": batch, "dtype": dtype, "layout": layout, "sequence": sequence, "shapes": shapes}
     options |= {"fused": fused, "precision": precision, "weight_bits": weight_bits, "group": group}
-    options |= {"example_inputs": example_inputs, "cache_length": cache_length}
+    options |= {"example_inputs": example_inputs, "cache_length": cache_length, "samples": samples}
     given = {name: value for name, value in options.items() if value is not None}
     tasks = source_tasks(source, given)
     refuse_idle(_shown(source), tasks, given)
@@ -58,9 +58,7 @@ def source_tasks(source: Any, options: Mapping[str, Any]) -> TaskList:
     """`load_tasks` for one source among several, of which another may have the layers that an option is for."""
     if unused := [name for name in options if name not in source_options(source)]:
         raise InputError(f"{unused[0]} does not apply to {_shown(source)}")
-    precision, dtype = options.get("precision"), options.get("dtype")
-    if one_of("precision", precision, PRECISIONS) and dtype is not None and dtype_name(dtype) != FLOAT32.name:
-        raise InputError(f"precision {precision!r} is for float32, not {dtype_name(dtype)}")
+    require_float32(precision := options.get("precision"), options.get("dtype"))
     if "group" in options and "weight_bits" not in options:
         raise InputError("group is for quantized weights; give weight_bits too")
     given = {name: value for name, value in options.items() if name not in ANY_SOURCE}
@@ -121,7 +119,7 @@ def _read(source: Any, given: Mapping[str, Any], weights: WeightFormat | None) -
     if kind == "onnx":
         from gputune.frontend.onnx.tasks import onnx_tasks
 
-        return onnx_tasks(source, given.get("shapes") or {}, given.get("cache_length"), weights)
+        return onnx_tasks(source, weights, **given)
     from gputune.frontend.torch.tasks import module_tasks
 
     return module_tasks(source, given.get("example_inputs"), weights)
@@ -150,4 +148,5 @@ def source_options(source: Any) -> tuple[str, ...]:
     if kind == "network":
         option = NETWORKS[source].option
         return ("batch", "dtype", *ANY_SOURCE, option, *(["fused"] if option == "sequence" else []))
-    return (*ANY_SOURCE, *{"layer list": (), "onnx": ("shapes", "cache_length"), "module": ("example_inputs",)}[kind])
+    own = {"layer list": (), "onnx": ("shapes", "cache_length", "dtype", "samples"), "module": ("example_inputs",)}
+    return (*ANY_SOURCE, *own[kind])

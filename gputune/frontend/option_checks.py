@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gputune.core.dtype import TF32
-from gputune.core.errors import InputError
+from gputune.core.dtype import FLOAT32, PRECISIONS, TF32, dtype_name
+from gputune.core.errors import InputError, one_of
 from gputune.core.shapes import LAYOUTS
 from gputune.core.workload import Workload
 from gputune.templates.ops.attention import Attention
@@ -35,6 +35,11 @@ def _values(tasks: Iterable[Task], option: str) -> list[Any]:
         _shown_by(task.workload) for task in tasks if isinstance(task, Task) and isinstance(task.workload, Workload)
     )
     return list(dict.fromkeys(shown[option] for shown in layers if option in shown))
+
+
+def require_float32(precision: str | None, dtype: Any) -> None:
+    if one_of("precision", precision, PRECISIONS) and dtype is not None and dtype_name(dtype) != FLOAT32.name:
+        raise InputError(f"precision {precision!r} is for float32, not {dtype_name(dtype)}")
 
 
 def refuse_idle(source: str, tasks: Iterable[Task], options: Mapping[str, Any]) -> None:

@@ -9,7 +9,9 @@ from gputune.core.files import PathLike
 from gputune.core.symbols import Scope, TooManyParts, throughout
 from gputune.frontend.input_sizes import InputSizes
 from gputune.frontend.onnx.model import EXPORT_AGAIN, OnnxModel
+from gputune.frontend.onnx.samples import Sample, narrowing_of
 from gputune.frontend.onnx.strings import Texts
+from gputune.frontend.option_checks import require_float32
 from gputune.graph.ir import Graph, WeightFormat, precisions_of
 from gputune.graph.schedule import runnable, schedule
 from gputune.library.choice import Chooser, tuned_layers
@@ -59,19 +61,29 @@ def plan_model(
 class OnnxNetwork:
     """An ONNX file that gputune can run."""
 
-    def __init__(self, path: PathLike, options: Options, cache_length: int | None = None) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        options: Options,
+        cache_length: int | None = None,
+        dtype: str | None = None,
+        samples: Sequence[Sample] | None = None,
+    ) -> None:
+        require_float32(options.precisions.get("Dense"), dtype)
         self._options = options
         self.onnx = OnnxModel(path, cache_length)
         self.texts = Texts()
         if missing := self.onnx.missing_operators(OPERATORS):
             advice = f". {EXPORT_AGAIN}" * any("past_key_values" in name for name in self.onnx.inputs)
             raise InputError(f"{path} needs operators that gputune cannot run: {', '.join(missing)}{advice}")
+        self._narrowing = narrowing_of(self.onnx, dtype, samples)
 
     def plan(self, shapes: Mapping[str, Sequence[int]], chooser: Chooser) -> Plan:
         sizes, names = self.onnx.sizes(shapes), self.onnx.output_names
 
         def read(scope: Scope) -> Graph:
-            return self.texts.numbered(self.onnx.graph(sizes.shapes(scope.sizes), scope), self.onnx.input_names, names)
+            graph = self.texts.numbered(self.onnx.graph(sizes.shapes(scope.sizes), scope), self.onnx.input_names, names)
+            return self._narrowing.applied(graph) if self._narrowing else graph
 
         plan = plan_model(read, sizes, lambda: names, self._options, chooser)
         if not (decoder := self.onnx.decoder) or not (length := self.onnx.cache_length):

@@ -24,7 +24,7 @@ def draw(rng, variant):
         rng.random() < (0.2 if variant == "split" else 0.5),
         mask,
         dtype,
-        mask_kind=rng.choice(("boolean", "added")),
+        mask_kind=rng.choice(("boolean", "added", "added_float32")),
         scale=rng.choice((None, None, None, None, 1.0, -0.3, 0.0)),
         layout=layout,
         merged=rng.random() < 0.5,

@@ -174,7 +174,9 @@ KEYWORDS: dict[str, Parser] = {
     "eps": _real,
     "causal": switch,
     "mask": _choice((NO, None), ("causal", {"causal": True}), otherwise=shape),
-    "mask_kind": _choice(("boolean bool", "boolean"), ("added additive add", "added")),
+    "mask_kind": _choice(
+        ("boolean bool", "boolean"), ("added additive add", "added"), ("added_float32", "added_float32")
+    ),
     "scale": _real,
     "merged": switch,
     "precision": _FORMAT,

@@ -9,6 +9,7 @@ import numpy as np
 from gputune.core.shapes import Shape
 from gputune.core.symbols import varies
 from gputune.core.workload import Array
+from gputune.graph.constants import converted
 from gputune.graph.ir import Graph, Node
 from gputune.graph.operand import Operand
 from gputune.graph.passes.triangles import triangle
@@ -60,15 +61,20 @@ def one_mask(
         return None
     operand = _unexpanded(graph, value, barred)
     if fill is None:
-        return Mask(causal, operand, "added") if operand.value.dtype == dtype else None
+        return _added(causal, operand, dtype) if operand.value.dtype in (dtype, "float32") else None
     if operand.value.dtype != "bool" or (causal and fill != -math.inf):
         return None
     if fill == -math.inf or (allowed is not None and np.atleast_1d(allowed).any(-1).all()):
         return Mask(causal, operand.then("Not", operand.shape) if true_hides else operand)
-    if fill <= ABSORBING and dtype != "float16":
+    if fill <= ABSORBING:
         hidden = operand if true_hides else operand.then("Not", operand.shape)
-        return Mask(causal, hidden.then("Fill", operand.shape, fill, dtype), "added")
+        fits = np.isfinite(converted(fill, dtype))
+        return _added(causal, hidden.then("Fill", operand.shape, fill, dtype if fits else "float32"), dtype)
     return None
+
+
+def _added(causal: bool, operand: Operand, dtype: str) -> Mask:
+    return Mask(causal, operand, "added" if operand.value.dtype == dtype else "added_float32")
 
 
 def _as_boolean(graph: Graph, masking: Masking) -> Masking:

@@ -55,7 +55,7 @@ def sample(layer: "Attention", sampler: Sampler) -> tuple[Array, Array]:
     if layer.mask:
         scores = (*layer.query[:3], layer.keys)
         given = sampler.read("mask", broadcast_positions(layer.mask, scores, positions(scores, batch, heads, queries)))
-        mask = mask + (given if layer.mask_kind == "added" else np.where(given, 0, -np.inf))
+        mask = mask + (given if layer.mask_kind != "boolean" else np.where(given, 0, -np.inf))
     if layer.reads_length:
         mask = mask + np.where(keys < sampler.read("length", np.arange(1)), 0, -np.inf)
     plain = replace(layer, causal=False, mask=None, reads_length=False, layout="heads", merged=False)
@@ -74,8 +74,8 @@ def _equal_weights(layer: "Attention", rng: np.random.Generator) -> dict[str, Ar
         rows[0, -1] = True
         rows[2::5] = False
         rows[3::5, : rows.shape[1] // 2] = False  # whole tiles come before the first key that counts
-        if layer.mask_kind == "added":
-            lowest = np.float32(ml_dtypes.finfo(layer.dtype).min)  # type: ignore[no-untyped-call]
+        if layer.mask_kind != "boolean":
+            lowest = np.float32(ml_dtypes.finfo(layer.dtype_of("mask")).min)  # type: ignore[no-untyped-call]
             mask = np.where(mask, np.float32(0), np.where(rng.random(layer.mask) < 0.5, lowest, np.float32(-np.inf)))
             mask.reshape(rows.shape)[2::10] = -np.inf
     return _arranged(layer, np.zeros(layer.query, np.float32), rng.standard_normal(layer.key, np.float32), v, mask)
@@ -120,7 +120,7 @@ def _values(layer: "Attention", rng: np.random.Generator) -> Array:
 def _mild_mask(layer: "Attention", rng: np.random.Generator, kept: int) -> Array | None:
     if layer.mask is None:
         return None
-    if layer.mask_kind == "added":
+    if layer.mask_kind != "boolean":
         return rng.standard_normal(layer.mask, np.float32)
     mask = rng.random(layer.mask, np.float32) < 0.8
     mask[..., kept] = True

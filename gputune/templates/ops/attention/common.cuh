@@ -1,7 +1,9 @@
 // What all of attention's kernels share: where a head's rows lie, what a score is, and the steps of a running softmax.
 #include "cores/common.cuh"
 
-#if ADDED_MASK
+#ifdef FLOAT32_MASK
+using mask_t = float;
+#elif ADDED_MASK
 using mask_t = scalar_t;
 #else
 using mask_t = unsigned char;
@@ -109,7 +111,9 @@ struct Tensors {
         Vec<float, N> values = {};
         if constexpr (MASKED) {
             constexpr int WIDTH = smaller(N, MASK_VEC);
-#if ADDED_MASK
+#ifdef FLOAT32_MASK
+            using Piece = Vec<float, WIDTH>;
+#elif ADDED_MASK
             using Piece = Vec<scalar_t, WIDTH>;
 #else
             using Piece = Flags<WIDTH>;

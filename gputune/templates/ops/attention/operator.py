@@ -25,7 +25,7 @@ from gputune.templates.shrink import smaller_size
 from gputune.templates.variant import Variant
 
 LAYOUTS = ("heads", "rows", "joined")
-MASK_KINDS = ("boolean", "added")
+MASK_KINDS = ("boolean", "added", "added_float32")
 MAX_HEAD_SIZE = 256
 REFERENCE_SCORES = 2**22  # how many the reference holds at a time
 
@@ -99,6 +99,8 @@ class Attention(Workload):
                 f"the mask {shown(list(given))} does not broadcast to (batch, heads, queries, keys), {list(scores)}"
             )
         self._set(mask=mask)
+        if self.dtype_of("mask") == self.dtype:
+            self._set(mask_kind="added")
 
     def _check_scale(self) -> None:
         """It is kept as a float32, and the usual one is None, also where a graph has rounded it to the dtype."""
@@ -156,7 +158,7 @@ class Attention(Workload):
 
     @property
     def mask_itemsize(self) -> int:
-        return 1 if self.mask_kind == "boolean" else self.itemsize
+        return np.dtype(self.dtype_of("mask")).itemsize
 
     @property
     def input_shapes(self) -> dict[str, Shape]:
@@ -180,8 +182,8 @@ class Attention(Workload):
         return [self.query, self.key]
 
     def dtype_of(self, buffer: str) -> str:
-        is_boolean = buffer == "mask" and self.mask_kind == "boolean"
-        return "bool" if is_boolean else "int32" if buffer == "length" else self.dtype
+        mask = {"boolean": "bool", "added": self.dtype, "added_float32": "float32"}[self.mask_kind]
+        return {"mask": mask, "length": "int32"}.get(buffer, self.dtype)
 
     @property
     def flops(self) -> int:
@@ -268,7 +270,7 @@ class Attention(Workload):
                 scores = q[batch, head, rows] @ k[batch, head // group, :seen].T * self.factor
                 if mask is not None:
                     own = mask[batch, head, rows, :seen]
-                    scores = scores + own if self.mask_kind == "added" else np.where(own, scores, -np.inf)
+                    scores = scores + own if self.mask_kind != "boolean" else np.where(own, scores, -np.inf)
                 if self.causal:
                     scores[np.arange(seen) > rows[:, None]] = -np.inf
                 highest = scores.max(1, keepdims=True)
@@ -312,7 +314,7 @@ class Attention(Workload):
         return self._hiding(mask, np.arange(self.keys) < inputs["length"]) if self.reads_length else mask
 
     def _hiding(self, mask: Array, seen: Array) -> Array:
-        return np.where(seen, mask, np.asarray(-np.inf if self.mask_kind == "added" else False, mask.dtype))
+        return np.where(seen, mask, np.asarray(-np.inf if self.mask_kind != "boolean" else False, mask.dtype))
 
     def vendor_calls(self, torch: Any) -> Iterator[VendorCall]:
         group = self.heads // self.key_heads
@@ -326,8 +328,9 @@ class Attention(Workload):
                 q, options["scale"] = q * self.factor, 1.0
             options |= {"enable_gqa": True} if group > 1 and not repeat else {}
             backends = torch.nn.attention
+            mask = inputs["mask"].to(q.dtype) if self.mask_kind == "added_float32" else inputs.get("mask")
             with backends.sdpa_kernel(getattr(backends.SDPBackend, backend)) if backend else contextlib.nullcontext():
-                y = torch.nn.functional.scaled_dot_product_attention(q, k, v, inputs.get("mask"), **options)
+                y = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **options)
             return self.in_layout(y)
 
         yield "sdpa", functools.partial(call, None, False)
