@@ -30,6 +30,22 @@ class Position(NamedTuple):
     coordinates: tuple[str, ...] | None = None
 
 
+class Digit(NamedTuple):
+    """number // below % size. The first has no size."""
+
+    number: str
+    below: Dim
+    size: Dim | None
+
+
+class Joined(NamedTuple):
+    """high * size + low, where low is less than the size."""
+
+    high: str
+    size: Dim
+    low: str
+
+
 @dataclass(eq=False)
 class Tensor:
     shape: Dims
@@ -74,6 +90,7 @@ def stored(storage: Storage, shape: Dims, dtype: str) -> Tensor:
     element = element_of(dtype)
 
     def read(code: Code, at: Position) -> str:
+        code.itemsizes[storage] = np.dtype(dtype).itemsize
         bits = f"load<{element.stored}>({code.parameter(storage, 'const ' + element.stored)} + {code.number(at)})"
         return f"{element.codec}::value({bits})" if element.codec else bits
 
@@ -91,6 +108,9 @@ class Code:
         self.lines: list[str] = []
         self.parameters: dict[Storage, tuple[str, str]] = {}  # each one's name, and the type that it points to
         self.reach = 0  # the most elements that an index counts
+        self.itemsizes: dict[Storage, int] = {}  # of those that it loads from
+        self.origins: dict[str, Digit | Joined] = {}  # of the variables that are coordinates, or numbers made of them
+        self.shared_counts: list[Dim] = []  # the lengths of the folds that a team may share
         self._scopes: list[dict[Hashable, Any]] = [{}]
 
     def parameter(self, storage: Storage, c_type: str) -> str:
@@ -124,7 +144,7 @@ class Code:
         def joined() -> str:
             total = digits[0] if digits else "0"
             for digit, size in kept[1:]:
-                total = self.index(f"{total} * {size} + {digit}")
+                total = self._derived(f"{total} * {size} + {digit}", Joined(total, size, digit))
             self._scopes[-1]["digits", total, sizes] = digits
             return total
 
@@ -148,16 +168,22 @@ class Code:
             self._add(f"{total} = {combine}<{c_type}>({total}, {item(step)});")
         if not shared:
             return total
+        self.shared_counts.append(count)
         return self.let(c_type, f"across_team({total}, []({c_type} a, {c_type} b) {{ return {combine}(a, b); }})")
 
     def _digits(self, number: str, sizes: Dims) -> tuple[str, ...]:
-        rest, digits = number, []
+        rest, digits, below = number, [], 1
         for size in reversed(sizes[1:]):
-            digits.append(self.index(f"modulo({rest}, {size})"))
-            rest = self.index(f"quotient({rest}, {size})")
+            digits.append(self._derived(f"modulo({rest}, {size})", Digit(number, below, size)))
+            below *= size
+            rest = self._derived(f"quotient({rest}, {size})", Digit(number, below, None))
         found = (rest, *reversed(digits))[: len(sizes)]
         self._scopes[-1]["number", found, sizes] = number
         return found
+
+    def _derived(self, expression: str, origin: Digit | Joined) -> str:
+        self.origins.setdefault(name := self.index(expression), origin)
+        return name
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         for scope in self._scopes:

@@ -14,15 +14,13 @@ from gputune.core.ranges import Range, ceil_div
 from gputune.core.symbols import Dim, Scope, ends, hinted, most_elements, varies
 from gputune.core.workload import MAX_ELEMENTS
 from gputune.plan.generated.code import Code, Position, Storage, Tensor, stored
+from gputune.plan.generated.sharing import THREADS, Sharing, shared_out
 from gputune.plan.generated.types import element_of
 from gputune.plan.plan import Signature
 from gputune.templates.source import NARROW_INDEX_LIMIT, expand
 
 PREFIX = "generated_"
 FLAGS = (*USUAL_FLAGS, "--fmad=false")  # so that a product is rounded before it is added, as ONNX has it
-THREADS = 256
-ITEMS = 4  # for each thread of a large kernel, to keep loads in flight
-LARGE = 2**18
 CHEAP = 8  # operations that are rather repeated than stored
 MOST_BUFFERS = 16
 MOST_TENSORS = 64  # in a chain, counted as often as they are read
@@ -87,16 +85,15 @@ class Generator:
                 self._cut(source)
 
     def _write(self, tensor: Tensor, storage: Storage) -> None:
-        code, element, most = Code(), element_of(tensor.dtype), most_elements(tensor.shape)
+        code, element = Code(), element_of(tensor.dtype)
         value = code.value(tensor, Position(tensor.shape, "own"))
         place = tensor.place and code.index(tensor.place(code, Position(tensor.shape, "own")))
         code.reach = max(code.reach, storage.nbytes // np.dtype(tensor.dtype).itemsize)
         team = max(1, *(part.team for part in parts(tensor)))
-        items = ITEMS if team == 1 and most >= LARGE else 1
-        is_sized = varies(tensor.count)
-        body = [f"const index_t own = smaller<index_t>(first + item * {THREADS // team}, count - 1);", *code.lines]
-        used = sorted({int(at) for at in re.findall(r"\b(?:given_)?size(\d+)", "\n".join(body))})
-        sizes = {"count": ((1, most), tensor.count)} if is_sized else {}
+        sharing = shared_out(tensor, code, value, place, team)
+        is_sized, most = varies(sharing.count), sharing.most
+        used = sorted({int(at) for at in re.findall(r"\b(?:given_)?size(\d+)", sharing.body)})
+        sizes = {"count": ((1, most), sharing.count)} if is_sized else {}
         sizes |= {f"size{at}": (self._scope.box[at], self._scope.sizes[at]) for at in used}
         parameters = [f"{c_type}* __restrict__ {name}" for name, c_type in code.parameters.values()]
         parameters += [f"{element.stored}* __restrict__ y", *(f"long long given_{name}" for name in sizes)]
@@ -105,18 +102,12 @@ class Generator:
             index=index,
             team=team,
             threads=THREADS,
-            teams=THREADS // team,
-            items=items,
-            header=expand("cores/generated.cuh"),
+            header=expand("cores/packs.cuh" if sharing.has_packs else "cores/generated.cuh"),
             parameters=", ".join(parameters),
             sizes=", ".join(
                 [*([] if is_sized else [f"count = {most}"]), *(f"{name} = given_{name}" for name in sizes)]
             ),
-            stored=element.stored,
-            body="\n        ".join(body),
-            place=place or f"first + item * {THREADS // team}",
-            is_placed=" && places[item] >= 0" * bool(place),
-            result=f"{element.codec}::bits({value})" if element.codec else value,
+            body=sharing.body,
         )
         buffers = [
             Buffer(name, "uint8", (max(1, each.nbytes),), "scratch" if each.pool == "zeroed" else "input")
@@ -125,12 +116,12 @@ class Generator:
         buffers.append(Buffer("y", "uint8", (storage.nbytes,), "output"))
         ranges = tuple((name, *span) for name, (span, _) in sizes.items())
         entry = PREFIX + digest_of(source, 16)  # so other bounds need no new compile
-        blocks = ceil_div(Range(1, most).named("count") if is_sized else most, THREADS // team * items)
+        blocks = ceil_div(Range(1, most).named("count") if is_sized else most, sharing.per_block)
         launch = Launch(entry, (blocks,), (THREADS,), tuple(b.name for b in buffers), 8 * team // 32 * (team > 32))
         launch = replace(launch, scalars=tuple((name, high) for name, _, high in ranges))
         kernel = Kernel(source.replace("ENTRY", entry), tuple(buffers), (launch,), FLAGS, ranges=ranges)
         values = {name: size for name, (_, size) in sizes.items()}
-        signature = self._signature(tensor, code, values, THREADS // team * items)
+        signature = self._signature(tensor, code, values, sharing)
         self._emit(
             PREFIX + digest_of((source, buffers, ranges), 16),
             kernel,
@@ -139,7 +130,7 @@ class Generator:
             list(values.values()),
         )
 
-    def _signature(self, tensor: Tensor, code: Code, sizes: Mapping[str, Dim], per_block: int) -> Signature:
+    def _signature(self, tensor: Tensor, code: Code, sizes: Mapping[str, Dim], sharing: Sharing) -> Signature:
         dtypes = {part.storage: part.dtype for part in parts(tensor)}
         inputs = {name: storage for storage, (name, _) in code.parameters.items() if storage.pool != "zeroed"}
         # Within a range of sizes, the highest may together overflow a cache.
@@ -153,9 +144,9 @@ class Generator:
             },
             sizes={name: at(size) for name, size in sizes.items()},
             results=at(tensor.count),
-            per_block=per_block,
+            per_block=sharing.per_block,
             epsilon=max(DTYPES.get(part.dtype, FLOAT32).epsilon for part in parts(tensor)),
-            scatters=bool(tensor.place),
+            scatters=bool(tensor.place) or sharing.is_tiled,
         )
 
 
@@ -168,14 +159,6 @@ constexpr int TEAM = {team};
 extern "C" __global__ void __launch_bounds__({threads})
 ENTRY({parameters}) {{
     const index_t {sizes};
-    const index_t member = threadIdx.x % TEAM, first = index_t(blockIdx.x) * ({teams} * {items}) + threadIdx.x / TEAM;
-    {stored} results[{items}];
-    index_t places[{items}];
-    _Pragma("unroll") for (int item = 0; item < {items}; ++item) {{
-        {body}
-        results[item] = {result}, places[item] = {place};
-    }}
-    _Pragma("unroll") for (int item = 0; item < {items}; ++item)
-        store(y + places[item], results[item], member == 0 && first + item * {teams} < count{is_placed});
+{body}
 }}
 """

@@ -6,15 +6,21 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from gputune.core.symbols import most_elements
+from gputune.core.ranges import ceil_div
+from gputune.core.symbols import Dim, ends, hinted, most_elements, varies
 from gputune.graph.operators import axis_of
 from gputune.plan.generated.code import Code, Position, Tensor
-from gputune.plan.generated.kernel import CHEAP, THREADS
-from gputune.plan.generated.moves import counting, size_of
-from gputune.plan.generated.operator import Call, cast, mapped, operator, require_kind, reshaped
+from gputune.plan.generated.kernel import CHEAP, parts
+from gputune.plan.generated.moves import counting, padded, size_of
+from gputune.plan.generated.operator import Call, cast, mapped, operator, require_kind, reshaped, transposed
+from gputune.plan.generated.sharing import LARGE, THREADS
 from gputune.plan.generated.types import element_of, literal, wide
 
 MANY_RESULTS = 2**14  # enough to fill a GPU with a thread for each
+# A large reduction is done in parts. Along rows a block takes each part, and down columns a thread does.
+ROW_PARTS, SHORTEST_ROW_PART = 640, 4096
+COLUMN_PARTS, SHORTEST_COLUMN_PART = 160 * 1024, 8
+LONG = 2**15  # terms, which are too many for one block however few the results
 LONGEST_SCAN = 2**15  # each of a running sum's results is added up afresh
 
 
@@ -30,6 +36,53 @@ def neutral(combine: str, dtype: str) -> str:
 def reduced(x: Tensor, axes: Collection[int], combine: str) -> Tensor:
     """The axes stay, with a size of 1. `combine` is a function of generated.cuh."""
     require_kind(x, "float", "int", "bool")
+    taken = [axis for axis in sorted(axes) if x.shape[axis] != 1]
+    length = hinted(math.prod(x.shape[axis] for axis in taken))
+    if not taken or 0 in x.shape or (hinted(x.count) < 2 * LARGE and length < LONG):
+        return _at_once(x, axes, combine)
+    # What is computed from a turned tensor is reduced in the order of its memory.
+    if order := next((part.order for part in parts(x) if part.storage and part.shape == x.shape), None):
+        x, taken = transposed(x, np.argsort(order).tolist()), sorted(order[axis] for axis in taken)
+    while taken:  # each run of neighbouring axes, from the last
+        first = last = taken.pop()
+        while taken and math.prod(x.shape[taken[-1] + 1 : first]) == 1:
+            first = taken.pop()
+        x = _in_parts(x, first, last + 1, combine)
+    return transposed(x, order) if order else x
+
+
+def _in_parts(x: Tensor, first: int, end: int, combine: str) -> Tensor:
+    """Over neighbouring axes, with a launch for partial results where the whole ones would not fill the GPU."""
+    outer, length, inner = (math.prod(x.shape[each]) for each in (slice(first), slice(first, end), slice(end, None)))
+    shape, is_row = (*x.shape[:first], *[1] * (end - first), *x.shape[end:]), inner == 1
+    wanted, shortest = (ROW_PARTS, SHORTEST_ROW_PART) if is_row else (COLUMN_PARTS, SHORTEST_COLUMN_PART)
+    results = max(1, ends(outer)[0] * hinted(inner))
+    count = min(wanted // results, hinted(length) // shortest)
+    if count < 2:
+        whole = x if end - first == 1 else reshaped(x, (*x.shape[:first], length, *x.shape[end:]))
+        return reshaped(_at_once(whole, [first], combine), shape)
+    count, part = _cut(length, count, 8 if is_row else 1)
+    fill = Tensor((), x.dtype, lambda code, at: neutral(combine, wide(x.dtype)))
+    x = padded(reshaped(x, (outer, length, inner)), (outer, count * part, inner), [0, 0, 0], fill)
+    if is_row:
+        partial = _at_once(reshaped(x, (outer * count, part)), [1], combine)
+    else:  # the parts take turns, so that neighbouring threads read neighbours however few the columns
+        partial = _at_once(reshaped(x, (outer, part, count * inner)), [1], combine)
+        partial.team = 1
+    return reshaped(reduced(reshaped(partial, (outer, count, inner)), [1], combine), shape)
+
+
+def _cut(length: Dim, most: int, unit: int) -> tuple[int, Dim]:
+    """How many parts, and their length in whole units. Parts that fit exactly need no test for the end."""
+    if varies(length):
+        return most, (length + most * unit - 1) // (most * unit) * unit
+    if exact := next((count for count in range(most, max(1, most // 2), -1) if length % (count * unit) == 0), None):
+        return exact, length // exact
+    part = ceil_div(length, most * unit) * unit
+    return ceil_div(length, part), part
+
+
+def _at_once(x: Tensor, axes: Collection[int], combine: str) -> Tensor:
     axes, dtype = sorted(axes), wide(x.dtype)
     taken, shape = tuple(x.shape[at] for at in axes), tuple(1 if at in axes else n for at, n in enumerate(x.shape))
 
