@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from gputune.templates.ops.conv2d import Conv2d as Conv2d
     from gputune.templates.ops.dense import Dense as Dense
     from gputune.templates.ops.dense import Projection as Projection
+    from gputune.templates.ops.group_norm import GroupNorm as GroupNorm
     from gputune.templates.ops.matmul import Matmul as Matmul
     from gputune.templates.ops.norm import Norm as Norm
     from gputune.templates.ops.pool2d import Pool2d as Pool2d
@@ -72,6 +73,7 @@ _EXPORTS = {
     "templates.ops.dense": ("Dense", "Projection"),
     "templates.ops.matmul": ("Matmul",),
     "templates.ops.attention": ("Attention",),
+    "templates.ops.group_norm": ("GroupNorm",),
     "templates.ops.norm": ("Norm",),
     "templates.ops.pool2d": ("Pool2d",),
 }

@@ -17,6 +17,7 @@ from gputune.graph.operand import Operand
 from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.conv2d import Conv2d
 from gputune.templates.ops.dense import Dense
+from gputune.templates.ops.group_norm import GroupNorm
 from gputune.templates.ops.norm import Norm
 from gputune.tuner.task import at_precision
 
@@ -61,6 +62,8 @@ class Layer:
     @property
     def channels_last(self) -> bool:
         """Whether the kernel sees the graph's NCHW tensors as NHWC."""
+        if isinstance(self.given, GroupNorm):
+            return self.given.channels_last
         return not self.given and self.head.attributes.get("layout") == "NHWC"
 
     @property
@@ -174,7 +177,7 @@ class Layer:
 
     def _axis_order(self, buffer: str) -> tuple[int, ...] | None:
         """How to permute the graph's tensor into the kernel's buffer, if they differ."""
-        if not self.channels_last or buffer == "bias":
+        if self.given or not self.channels_last or buffer == "bias":
             return None
         return (2, 3, 1, 0) if buffer == "w" and self.head.op == "Conv2d" else TO_NHWC
 
@@ -185,8 +188,9 @@ class Layer:
     def parameters(self, graph: Graph) -> dict[str, Array]:
         """The buffers that are no operands: folded, stacked, quantized, and laid out for the kernel."""
         workload = self.workload(graph)
-        if isinstance(workload, Norm):  # which has ones and zeros where the network has no gain or offset
-            found: dict[str, Array] = {key: np.full(workload.length, float(key == "w")) for key in ("w", "bias")}
+        if isinstance(workload, Norm | GroupNorm):  # which has ones and zeros where the network has no gain or offset
+            shape = workload.input_shapes.get("w", ())
+            found: dict[str, Array] = {key: np.full(shape, float(key == "w")) for key in ("w", "bias")}
         else:
             found = self.exact_parameters(graph)
         if self.head.op == "Conv2d":
@@ -198,8 +202,8 @@ class Layer:
     def parameters_key(self, graph: Graph) -> Hashable:
         """The same for layers with the same `parameters`, at any sizes."""
         workload = self.workload(graph)
-        if isinstance(workload, Norm):
-            return workload.length, workload.dtype
+        if isinstance(workload, Norm | GroupNorm):
+            return workload.input_shapes.get("w"), workload.dtype
         if self.parts:
             return tuple(part.parameters_key(graph) for part in self.parts)
         weights = tuple(map(graph.key, self.weight_names(graph)))

@@ -17,6 +17,7 @@ from gputune.templates.ops.attention import Attention
 from gputune.templates.ops.broadcast_add import BroadcastAdd
 from gputune.templates.ops.conv2d import Conv2d
 from gputune.templates.ops.dense import Dense, Projection
+from gputune.templates.ops.group_norm import GroupNorm
 from gputune.templates.ops.matmul import Matmul
 from gputune.templates.ops.norm import Norm
 from gputune.templates.ops.pool2d import Pool2d
@@ -75,6 +76,8 @@ def _layers(dtype: str, precision: str | None) -> Iterator[Workload]:
     yield Norm((37, 776), "layer", dtype, residual=True)
     yield Norm((Range(1, 5), 2056), "rms", dtype)
     yield Norm((3, 131), "softmax", dtype)
+    yield GroupNorm((2, 12, 9, 14), 3, dtype, activation="silu")
+    yield GroupNorm((1, Range(1, 70), 40), 4, dtype, layout="NHWC")
 
 
 def specimens(target: Target, words: Sequence[str] = ()) -> list[Specimen]:

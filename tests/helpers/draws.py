@@ -30,6 +30,7 @@ VARIANTS = [
     *(("matmul", name) for name in ("simt", "wmma", "volta", "mma")),
     *(("attention", name) for name in draws_attention.VARIANTS),
     *(("norm", name) for name in draws_norm.VARIANTS),
+    ("group_norm", "slabs"),
 ]
 FLOAT32, FLOAT16, BFLOAT16, TF32 = ("float32", None), ("float16", None), ("bfloat16", None), ("float32", "tf32")
 PLAIN = [FLOAT32, FLOAT16, BFLOAT16]
@@ -44,6 +45,8 @@ TYPES |= dict.fromkeys(("wmma", "tensor_gemv", "volta_stem"), (FLOAT16,)) | dict
 def draw_workload(rng, op, variant):
     if op in ("attention", "norm"):
         return (draws_attention if op == "attention" else draws_norm).draw(rng, variant)
+    if op == "group_norm":
+        return draws_norm.draw_group_norm(rng)
     if op == "matmul":
         return draw_matmul(rng, *rng.choice(TYPES[variant]))
     dtype, precision = rng.choice(

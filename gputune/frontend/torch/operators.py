@@ -355,9 +355,10 @@ def _norm(c: Call) -> str:
 @translates("group_norm instance_norm")
 def _group_norm(c: Call) -> str:
     require(not c.running_mean, "with no running statistics")
-    groups, wide = c.num_groups or c.shape[1], "float32" if c.type in NARROW else c.type
+    is_mixed = any(name and c.to.graph.values[name].dtype != c.type for name in (c.weight, c.bias))
+    groups, wide = c.num_groups or c.shape[1], "float32" if is_mixed and c.type in NARROW else c.type
     x = c.to.reshaped(c.to.cast(c.x, wide), (c.shape[0], groups, math.prod(c.shape[1:]) // groups))
-    x = c.to.reshaped(c.to.emit("LayerNormalization", x, epsilon=c.eps), c.shape)
+    x = c.to.reshaped(c.to.emit("InstanceNormalization", x, epsilon=c.eps), c.shape)
     for op, name in (("Mul", c.weight), ("Add", c.bias)):
         x = c.to.emit(op, x, c.to.reshaped(c.to.cast(name, wide), (c.shape[1], *[1] * len(c.shape[2:])))) if name else x
     return c.operand(x)

@@ -17,6 +17,7 @@ from gputune.graph.passes.attention import attention_at
 from gputune.graph.passes.attention_layers import add_attention
 from gputune.graph.passes.decoding import with_projections
 from gputune.graph.passes.found import Found
+from gputune.graph.passes.group_norms import group_norm_at
 from gputune.graph.passes.norms import norm_at, softmax_at, with_residual
 from gputune.templates.ops.matmul import Matmul
 
@@ -43,6 +44,8 @@ def fuse(graph: Graph) -> list[Layer]:
     for layer in dict.fromkeys(found.layers.values()):
         _gate(found, layer)
     norms = [norm for node in graph.nodes if (norm := norm_at(graph, node)) and found.add_if_free(norm)]
+    for layer in filter(None, (group_norm_at(graph, node) for node in graph.nodes)):
+        found.add_if_free(layer)
     attending = filter(None, (attention_at(graph, node) for node in graph.nodes))
     for each in sorted(attending, key=lambda each: graph.positions[each.nodes[-1]]):
         add_attention(found, each, barred)

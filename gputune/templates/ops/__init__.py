@@ -5,7 +5,7 @@ from typing import Any
 
 from gputune.core.errors import InputError, one_of
 from gputune.core.workload import Workload
-from gputune.templates.ops import attention, broadcast_add, conv2d, dense, matmul, norm, pool2d
+from gputune.templates.ops import attention, broadcast_add, conv2d, dense, group_norm, matmul, norm, pool2d
 
 _REGISTERED: tuple[type[Workload], ...] = (
     dense.Dense,
@@ -16,6 +16,7 @@ _REGISTERED: tuple[type[Workload], ...] = (
     attention.Attention,
     norm.Norm,
     dense.Projection,
+    group_norm.GroupNorm,
 )
 OPERATORS = {operator.op: operator for operator in _REGISTERED}
 
