@@ -157,7 +157,7 @@ def test_they_compile_for_every_target_without_spills(tmp_path, plans):
     gt.load(None, "offline").model(net.save(tmp_path / "m.onnx", net.Cast(net.Mish(x), to=code_of("float8_e5m2"))))
     for kernel in plans[0].kernels.values():
         for target in TARGETS.values():
-            assert [usage.spill_bytes for usage in nvrtc.build(kernel, target).usage.values()] == [0]
+            assert {usage.spill_bytes for usage in nvrtc.build(kernel, target).usage.values()} == {0}
 
 
 def test_buffers_that_live_together_never_overlap():

@@ -71,7 +71,7 @@ class Lanes:
         while at < len(lines):
             line, end = lines[at].strip(), _end_of(lines, at)
             if found := DECLARATION.fullmatch(line):
-                yield from self._declared(*found.groups(), live)
+                yield from self._declared(found, live)
             elif not line.endswith("{"):
                 yield f"EACH({live}) {self.in_lane(line)}"
             elif terms > 1 and (loop := SHARED_LOOP.fullmatch(line)):
@@ -88,7 +88,8 @@ class Lanes:
                 yield from (*_indented(list(self._rewritten(lines[at + 1 : end - 1], live, terms))), "}")
             at = end
 
-    def _declared(self, const: str | None, c_type: str, name: str, expression: str, live: int) -> Iterator[str]:
+    def _declared(self, declaration: re.Match[str], live: int) -> Iterator[str]:
+        const, c_type, name, expression = declaration.groups()
         every = dict.fromkeys(range(live.bit_length()))
         steps = self._steps[name] = self._steps_of(name, expression) if const else every
         mask, value = _mask(steps), self.in_lane(expression)
@@ -146,12 +147,31 @@ class Lanes:
         if isinstance(origin, Digit):
             return dict(self._in_digit(origin))
         if isinstance(origin, Joined):
-            high = {bit: None if step is None else step * origin.size for bit, step in self._of(origin.high).items()}
-            low = self._of(origin.low).items()
-            return high | {bit: s if bit not in high and self._fits(s, origin.size) else None for bit, s in low}
+            return self._in_joined(origin)
         if shift := next(filter(None, (pattern.fullmatch(expression) for pattern in SHIFTS)), None):
             return {bit: s if self._fits(s, int(shift["by"])) else None for bit, s in self._of(shift["name"]).items()}
         return dict.fromkeys(self._of(expression))
+
+    def _in_joined(self, joined: Joined) -> Steps:
+        """Neighbouring digits of one number count as one, so lanes may run on from an image's row into the next."""
+        origins, (high, size, low) = self._code.origins, joined
+        steps, digit = self._of(low), origins.get(low)
+        while isinstance(digit, Digit) and is_step(digit.size, size) and isinstance(outer := origins.get(high), Joined):
+            upper = origins.get(outer.low)
+            if (
+                not isinstance(upper, Digit)
+                or upper.number != digit.number
+                or not is_step(upper.below, digit.below * size)
+            ):
+                break
+            if upper.size is not None and not is_step(upper.size, outer.size):
+                break
+            high, size = outer.high, size * outer.size
+            steps = dict(self._in_digit(digit := digit._replace(size=size)))
+        above = {bit: None if step is None else step * size for bit, step in self._of(high).items()}
+        return above | {
+            bit: step if bit not in above and self._fits(step, size) else None for bit, step in steps.items()
+        }
 
     def _in_digit(self, digit: Digit) -> Iterator[tuple[int, Dim | None]]:
         above = None if digit.size is None else digit.below * digit.size

@@ -100,7 +100,7 @@ def _in_packs(tensor: Tensor, code: Code, result: str, heavy: set[str], read_ite
 
 def _run(size: Dim, most: int) -> int:
     """The largest power of two, up to `most`, that always divides the size."""
-    return next(2**power for power in reversed(range(max(1, most).bit_length())) if divides(2**power, size))
+    return next(1 << power for power in reversed(range(max(1, most).bit_length())) if divides(1 << power, size))
 
 
 def _is_read_in_packs(code: Code, steps: Steps, heavy: set[str]) -> bool:
