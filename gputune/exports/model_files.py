@@ -10,7 +10,7 @@ import numpy as np
 from gputune.core.errors import Error
 from gputune.core.kernel import Kernel
 from gputune.core.workload import Array
-from gputune.plan.plan import Cache, Call, Place, Plan, Port, Route
+from gputune.plan.plan import Cache, Call, Held, Origin, Place, Plan, Port, Route
 
 PLAN = "model.json"
 WEIGHTS = "model.safetensors"
@@ -91,7 +91,10 @@ def read_plan(files: Mapping[str, bytes], kernels: Mapping[str, Kernel]) -> Plan
 
 def _route(route: Mapping[str, Any]) -> Route:
     steps = tuple(tuple(map(_call, step)) for step in route["steps"])
-    return Route(_tuples(route["bounds"]), _tuples(route["shapes"]), steps, route["arena_bytes"])
+    origins = tuple(
+        Origin._make((*rest, tuple(map(Held._make, held)))) for *rest, held in _tuples(route.get("origins", []))
+    )
+    return Route(_tuples(route["bounds"]), _tuples(route["shapes"]), steps, route["arena_bytes"], origins)
 
 
 def _call(call: Mapping[str, Any]) -> Call:

@@ -91,6 +91,7 @@ class Graph:
     quantization: WeightFormat | None = None  # for the dense layers' weights
     # For a value that fusion has made up, the nodes that give it where its layer does not run.
     recipes: dict[str, list[Node]] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # for a value of the model's, its name here if that differs
 
     @cached_property
     def _readers(self) -> dict[str, list[Node]]:

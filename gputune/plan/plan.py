@@ -67,6 +67,25 @@ class Cache(NamedTuple):
     new: Formula
 
 
+class Held(NamedTuple):
+    """A value of the model that a step leaves in its output buffer."""
+
+    value: str
+    dtype: str
+    # What turns that buffer into the value: a Reshape to a shape, a Transpose by an order, or a Slice of the last axis,
+    # by a start and a length. The first is a Reshape.
+    view: tuple[tuple[str, Sizes], ...]
+
+
+class Origin(NamedTuple):
+    """What a step is in the model's own terms. No run needs it."""
+
+    nodes: tuple[str, ...]
+    epsilon: float  # of the narrowest float that it rounds to
+    moved: Formula = 0  # roughly the bytes that a generated kernel reads and writes
+    held: tuple[Held, ...] = ()
+
+
 class Route(NamedTuple):
     """The steps for the sizes within `bounds`."""
 
@@ -74,6 +93,7 @@ class Route(NamedTuple):
     shapes: tuple[Sizes, ...]  # of the inputs, and then of the outputs
     steps: tuple[tuple[Call, ...], ...]  # of each step's calls, the first runs whose kernel's ranges hold its sizes
     arena_bytes: int
+    origins: tuple[Origin, ...] = ()  # of the steps; none in an export of format 2
 
 
 class Signature(NamedTuple):

@@ -54,7 +54,7 @@ class Planner:
                 known = self._ports.get((pool, at), Port(name, tensor.dtype, 0, counted.get(at)))
                 self._ports[pool, at] = known._replace(nbytes=max(known.nbytes, tensor.nbytes))
         shapes = (*self._inputs.values(), *(tuple(map(formula, tensor.shape)) for tensor in router.outputs))
-        self._routes.append(Route(router.bounds, shapes, steps, arena_bytes))
+        self._routes.append(Route(router.bounds, shapes, steps, arena_bytes, tuple(router.origins.found)))
 
     def plan(self) -> Plan:
         # The counters follow the checks' words, whose number is only known now.

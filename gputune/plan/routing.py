@@ -19,9 +19,10 @@ from gputune.graph.schedule import Step, reads, writes
 from gputune.plan.generated import OPERATORS
 from gputune.plan.generated.caches import cache_write, checked_start, hiding_the_rest, seen_length
 from gputune.plan.generated.code import Storage, Tensor, stored
-from gputune.plan.generated.kernel import Generator, is_long, work_in
+from gputune.plan.generated.kernel import is_long, work_in
 from gputune.plan.generated.moves import sliced
 from gputune.plan.generated.operator import Call, cast, constant, expanded, mapped, reshaped, scalar, transposed
+from gputune.plan.origins import NotingGenerator, Origins
 from gputune.plan.plan import Signature
 
 # A value that enters or leaves a plan; and the order of its axes in memory, unless that is the usual one.
@@ -88,7 +89,8 @@ class Router:
         self.bounds, self.multiples = graph.scope.box, graph.scope.multiples
         self._graph = graph
         self._keep = keep
-        self._generator = Generator(graph.scope, self._add_generated)
+        self.origins = Origins(graph, self.steps)
+        self._generator = NotingGenerator(graph, self._add_generated, self.origins)
         self._tensors: dict[str, Tensor] = {}
         self._operands: dict[Operand, Storage] = {}
         self._shared = _shared_values(graph, steps, [name for name, _ in outputs])
@@ -102,7 +104,7 @@ class Router:
         self.inputs = [self._input(at, *port) for at, port in enumerate(inputs)]
         for step in steps:
             node = step.head if isinstance(step, Layer) else step
-            with _blaming(graph, f"node {node.name!r} ({node.op})"):
+            with _blaming(graph, f"node {node.name!r} ({node.op})"), self.origins.serving(node.name):
                 self._add_layer(step, kernels[step]) if isinstance(step, Layer) else self._add_node(step)
         self.outputs = [self._output(at, *port) for at, port in enumerate(outputs)]
 
@@ -118,7 +120,7 @@ class Router:
 
     def _output(self, number: int, name: str, order: Sequence[int] | None) -> Tensor:
         """Its kernel writes it in place, unless it is an input, a weight or another output."""
-        with _blaming(self._graph, f"output {name!r}"):
+        with _blaming(self._graph, f"output {name!r}"), self.origins.serving(name):
             tensor = transposed(self._tensor(name), order) if order else self._tensor(name)
             if (storage := self._generator.store(tensor)).pool != "arena":
                 storage = self._generator.copy(tensor)
@@ -136,13 +138,16 @@ class Router:
         if node.op == "CacheWrite":
             cache, rows, start = map(self._tensor, node.inputs)
             written = cache_write(cache, rows, start, node.attributes["axis"], node.attributes.get("wraps", False))
+            self.origins.made(node, "", written, self._tensors)
             self._generator.copy(written, cache.storage)
             self._tensors[node.outputs[0]] = cache
             return
         for name, tensor in generated(self._graph, node, self._tensor).items():
+            self.origins.made(node, name, tensor, self._tensors)
             if is_long(tensor) or (name in self._shared and work_in(tensor)):
                 order = self._orders.get(name) or range(len(tensor.shape))
-                self._generator.store(turned := transposed(tensor, order))
+                self.origins.turned(turned := transposed(tensor, order), name, order)
+                self._generator.store(turned)
                 tensor = transposed(turned, np.argsort(order).tolist())
             self._tensors[name] = tensor
 
@@ -172,6 +177,7 @@ class Router:
                 shared.nbytes = max(shared.nbytes, buffer.nbytes)
             uses.append(Use(name, kernel, own, [workload.free_sizes()[size] for size, _, _ in kernel.ranges]))
         self.steps.append(uses)
+        self.origins.add_layer(layer, workload, result, results)
         self._tensors |= {name: _changed(result, operand.changes) for name, operand in results.items()}
         self._tensors |= {name: self._tensor(layer.sources[key].name) for name, key in layer.updates.items()}
 
@@ -184,7 +190,8 @@ class Router:
         if all(change.op == "Reshape" for change in operand.changes):
             return self._generator.store(self._tensor(operand.name))
         if operand not in self._operands:
-            self._operands[operand] = self._generator.store(_changed(self._tensor(operand.name), operand.changes))
+            self.origins.changed(tensor := _changed(self._tensor(operand.name), operand.changes), operand)
+            self._operands[operand] = self._generator.store(tensor)
         return self._operands[operand]
 
     def _copy(self, operand: Operand) -> Storage:

@@ -55,7 +55,7 @@ class Lowering(Builder):
         self.proto = proto
         self.opset = min(opset_of(proto), self.onnx.defs.onnx_opset_version())
         self.folder = Folder(self.opset, sum(math.prod(tensor.dims) for tensor in stored_tensors(proto.graph)))
-        self.aliases: dict[str, str] = {}
+        self.aliases = self.graph.aliases
         self.symbolic: dict[str, Any] = {}  # the small tensors whose numbers are expressions
         self.following: dict[str, set[Dim]] = {}  # for each value that depends on no data, the sizes that it follows
         self._caches: dict[str, tuple[str, str, Dim]] = {}  # for a past: its cache, and the start and count of new rows
