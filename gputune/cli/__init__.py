@@ -1,4 +1,4 @@
-"""The command line. Exit status: 0 done, 1 the run failed, 2 bad input, 3 a regression was found."""
+"""The command line. Exit status: 0 done, 1 the run failed, 2 bad input, 3 a regression or a difference was found."""
 
 import argparse
 import logging
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 
 from gputune import __version__
-from gputune.cli import checkpoints, doctor, kernels, records, tuning
+from gputune.cli import checkpoints, doctor, kernels, profile, records, tuning
 from gputune.cli.progress import LogLines
 from gputune.cli.streams import GuardedStream
 from gputune.core.errors import Error, InputError
@@ -19,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gputune", description="Tunes CUDA kernels for a network's layers.")
     parser.add_argument("--version", action="version", version=f"gputune {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (tuning, records, kernels, doctor, checkpoints):
+    for module in (tuning, records, kernels, profile, doctor, checkpoints):
         module.add_commands(commands)
     return parser
 

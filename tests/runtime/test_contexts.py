@@ -2,15 +2,18 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from c_model import run_in_c
 from decoders import POSITIONS, Reference, summing
 from onnx_models import Builder
 from support import assert_close, to_device
 
 import gputune as gt
 from gputune.backend.driver import KernelGraph
+from gputune.library.planning import OnnxNetwork
 from gputune.runtime.execution import Execution
 
 pytestmark = pytest.mark.long
@@ -139,6 +142,24 @@ def test_queueing_neither_waits_nor_copies_and_contexts_share_the_weights(standi
             context.queue(inputs, out)
     changed = cupy.counts - before
     assert changed["graph launches"] == 6 and not changed.keys() & {"allocated", "transferred", "graph updates"}
+
+
+def test_a_padded_output_is_trimmed_once_its_run_has_finished(runner, tmp_path, monkeypatch):
+    def plan(*arguments):
+        made = usual(*arguments)
+        return replace(made, outputs=(made.outputs[0]._replace(counted=(1, 1)), made.outputs[1]))
+
+    net, usual = Builder(x=[4, 6], count=[1]), OnnxNetwork.plan
+    path = net.save(tmp_path / "padded.onnx", net.Neg("x"), net.Abs("count"), count="int64")
+    monkeypatch.setattr(OnnxNetwork, "plan", plan)
+    context = gt.load(None, runner).model(path).context()
+    for count in (0, 2):
+        [padded] = context.queue({"x": placed(runner, X), "count": np.array([count])})
+        assert (padded.shape, context.wait()[0].shape) == ((4, 6), (4, count))
+    if runner == "offline":
+        gt.tune(gt.Dense((1, 4), (2, 4)), tmp_path / "any.h5", trials=1, runner="offline")
+        gt.export(tmp_path / "any.h5", tmp_path / "export", model=path)
+        np.testing.assert_array_equal(*run_in_c(tmp_path / "export", {"x": X, "count": [2]}), -X[:, :2])
 
 
 def test_one_thread_serves_several_sequences(runner, tmp_path):

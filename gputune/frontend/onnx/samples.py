@@ -59,9 +59,7 @@ def _checked(model: OnnxModel, sample: Sample, label: str) -> dict[str, Array]:
     for name, port in model.inputs.items():
         dtype = helper.tensor_dtype_to_np_dtype(port.tensor_type.elem_type)
         if name not in sample:
-            assert model.decoder
-            shape = [dim.dim_value or len(sample[model.decoder.tokens]) for dim in port.tensor_type.shape.dim]
-            feed[name] = np.zeros((*shape[:TOKENS], 0, shape[-1]), dtype)
+            feed[name] = zero_past(model, name, sample, 0)
         elif not isinstance(array := sample[name], np.ndarray | np.generic) or array.dtype != dtype:
             found = array.dtype if isinstance(array, np.ndarray | np.generic) else f"a {type(array).__name__}"
             raise InputError(f"{label}: input {name!r} must be a NumPy array of {dtype}, not {found}")
@@ -74,6 +72,15 @@ def _checked(model: OnnxModel, sample: Sample, label: str) -> dict[str, Array]:
     return feed
 
 
+def zero_past(model: OnnxModel, name: str, sample: Sample, tokens: int) -> Array:
+    """For an input that is a decoder's cache."""
+    assert model.decoder
+    tensor = model.inputs[name].tensor_type
+    shape = [dim.dim_value or len(sample[model.decoder.tokens]) for dim in tensor.shape.dim]
+    dtype = import_onnx().helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return np.zeros((*shape[:TOKENS], tokens, shape[-1]), dtype)
+
+
 def _label(node: Any) -> str:
     return str(node.name or node.output[0])
 
@@ -81,7 +88,7 @@ def _label(node: Any) -> str:
 def _measured(model: OnnxModel, graph: Graph, feeds: Sequence[Sample]) -> tuple[list[list[Array]], dict[str, float]]:
     """Each sample's outputs, and the largest finite number that each input and node has."""
     floats = {node.name for node in graph.nodes if graph.values[node.outputs[0]].dtype == FLOAT32.name}
-    copy, watched = _Copy(model), []
+    copy, watched = ModelCopy(model), []
     for node in model.proto.graph.node:
         copy.nodes.append(node)
         for name in filter(None, node.output if _label(node) in floats else ()):
@@ -110,9 +117,9 @@ def _report(model: OnnxModel, graph: Graph, dtype: str, feeds: Sequence[Sample],
         log.warning("Estimated error of %r in %s: %s.", name, dtype, _error(pairs))
 
 
-def _rounding(model: OnnxModel, dtype: str, stored: Mapping[str, Node], products: Collection[str]) -> "_Copy":
+def _rounding(model: OnnxModel, dtype: str, stored: Mapping[str, Node], products: Collection[str]) -> "ModelCopy":
     """The model, rounding the products' operands and the values that kernels store."""
-    copy = _Copy(model)
+    copy = ModelCopy(model)
     named = {name for node in model.proto.graph.node for name in node.output}
     unnamed = {node.name for name, node in stored.items() if name not in named}
     for given in model.proto.graph.node:
@@ -138,7 +145,7 @@ def _error(pairs: Sequence[tuple[Array, Array]]) -> str:
     return f"up to {error:.2g}, where its float32 values reach {peak_of(wanted):.3g}"
 
 
-class _Copy:
+class ModelCopy:
     """Of a model, with other nodes. Its weights are passed like inputs, as a serialised model ends at 2 GiB."""
 
     def __init__(self, model: OnnxModel) -> None:
@@ -162,7 +169,7 @@ class _Copy:
         try:
             import onnxruntime
         except ImportError as error:
-            raise Error("samples need ONNX Runtime; install it with: pip install onnxruntime") from error
+            raise Error("samples and --compare need ONNX Runtime: pip install onnxruntime") from error
         helper, proto = self.onnx.helper, self._model.proto
         large = {each.name: each for each in proto.graph.initializer if math.prod(each.dims) > SMALL}
         small = [each for each in proto.graph.initializer if each.name not in large]

@@ -1,0 +1,1 @@
+"""`gputune profile`: a model step by step, timed and compared with ONNX Runtime."""
