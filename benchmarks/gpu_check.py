@@ -37,7 +37,7 @@ TESTS = {
     "variants": (360, "templates/test_templates.py"),
     "scaled": (180, "templates/test_scaled.py"),
     "split-k": (90, "templates/test_same_bits.py"),
-    "generated": (120, "plan/test_generated.py", "runtime/test_model_ranges.py"),
+    "generated": (120, "plan/test_generated.py", "plan/test_large_kernels.py", "runtime/test_model_ranges.py"),
     "regions": (120, "integrations/test_regions.py", "integrations/test_torch_compile.py"),
     "decoders": (90, "integrations/test_decoders.py", "integrations/test_pretrained.py"),
     "own-kernels": (180, "templates/test_source_kernel.py", "backend/test_ordinary_cuda.py"),
@@ -119,6 +119,8 @@ def long_steps(folder: Path, source: str) -> dict[str, Step]:
         **row("copy-4-bit", path, 90, 40),
         **row("copy-decode", path, 60, 15),
         **row("copy-norms", path, 90, 15),
+        **row("group-norm", path, 90, 30),
+        "between-layers": Step(90, script("gpu.between_layers")),
         **row("4-bit", path, 60, 20),
         "tuned-decoder": Step(450, script("gpu.patched_decoder", *records, "--seconds", 60)),
         **{

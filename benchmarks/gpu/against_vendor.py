@@ -15,6 +15,7 @@ import numpy as np
 import gputune as gt
 from gputune.backend.gpu import Gpu, count_gpus
 from gputune.core.dtype import TF32
+from gputune.core.shapes import image_shape
 from gputune.runner.options import RunnerOptions
 from gputune.tools.bench import bench, totals
 
@@ -41,6 +42,15 @@ def rows() -> dict[str, list[gt.Task]]:
         found[name] = [gt.Task(gt.Attention(shape, shape, causal, dtype="float16")) for shape in shapes]
     found["copy-decode"] = [gt.Task(gt.Attention((1, 32, 1, 128), (1, 32, 4096, 128), dtype="float16"))]
     found["copy-norms"] = [gt.Task(gt.Norm((8192, 4096), kind, "float16")) for kind in ("layer", "rms", "softmax")]
+    found["group-norm"] = [
+        gt.Task(
+            gt.GroupNorm(
+                image_shape(layout, 1, channels, (side, side)), 32, "float16", activation="silu", layout=layout
+            )
+        )
+        for channels, side in ((320, 64), (128, 512))
+        for layout in ("NCHW", "NHWC")
+    ]
     found["4-bit"] = [gt.Task(gt.Dense((1, 4096), (4096, 4096), "float16", weight_bits=bits)) for bits in (4, None)]
     for batch in (1, 32):
         for network in ("resnet50", "mobilenet_v2"):

@@ -46,6 +46,10 @@ def ratios(output: dict[str, Any]) -> str:
     return f"{baseline / total['tuned']:.2f}× ({duration(total['tuned'])}){stock}{each}{short}"
 
 
+def of_a_copy(value: dict[str, Any]) -> str:
+    return f"{value.get('median_of_a_copy')}× at the median, and {value.get('lowest_of_a_copy')}× at the lowest"
+
+
 def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]]:
     passed = {name for name, result in results.items() if result["verdict"] == "passed"}
 
@@ -115,6 +119,8 @@ def rows(results: dict[str, Any], source: str) -> list[tuple[str, str, str, str]
         ),
         ("one query over 4,096 keys", "a device copy's bandwidth", "0.8×", measured("copy-decode")),
         ("the norms and softmax", "a device copy's bandwidth", "0.8×", measured("copy-norms")),
+        ("group norm with SiLU", "PyTorch", "none", measured("group-norm")),
+        ("the generated kernels", "a device copy's bandwidth", "0.85×", measured("between-layers", of_a_copy)),
         ("dense 1×4096×4096, 4 bits", "our own float16 kernel", "3×", measured("4-bit")),
         ("a patched BERT-base, float16", "eager PyTorch", "1.5× under a CUDA graph", measured("bert", over("eager"))),
         *(

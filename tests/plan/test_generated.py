@@ -14,57 +14,13 @@ from gputune.plan import arena
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
-from onnx_models import Builder, most_live_bytes, onnx_runtime  # noqa: E402
+from onnx_models import Builder, code_of, most_live_bytes, onnx_runtime, random_step  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 
 
-def code_of(dtype):
-    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
 def run(path, runner="offline", **inputs):
     return gt.load(None, runner).model(path).run(inputs)
-
-
-def random_step(net, rng, x, shape, earlier):
-    """A further value and its shape. None has a jump, so rounding moves no result by much."""
-    rank, ones = len(shape), np.ones(shape, bool)
-    axis, order = rng.randrange(rank), rng.sample(range(rank), rank)
-    size = shape[axis]
-
-    def resized(length):
-        return (*shape[:axis], length, *shape[axis + 1 :])
-
-    twin = rng.choice([name for name, other in earlier if other == shape])
-    start, step = rng.randrange(size), rng.choice([1, 2, -1])
-    pads = [rng.randrange(size) * (at % rank == axis) for at in range(2 * rank)]
-    picks = [rng.randrange(-size, size) for _ in range(3)]
-    return rng.choice(
-        [
-            lambda: (getattr(net, rng.choice(["Tanh", "Sigmoid", "Abs", "Softplus", "Erf"]))(x), shape),
-            lambda: (getattr(net, rng.choice(["Add", "Mul", "Max", "Sub"]))(x, twin), shape),
-            lambda: (net.Mul(x, net.random(*resized(1)[rng.randrange(rank) :], low=0.5, high=2)), shape),
-            lambda: (net.Where(net.random(*shape) > 0, x, twin), shape),
-            lambda: (net.Transpose(x, perm=order), ones.transpose(order).shape),
-            lambda: (net.Reshape(x, [shape[at] for at in order]), ones.transpose(order).shape),
-            lambda: (
-                net.Slice(x, [start], [99 * step], [axis], [step]),
-                resized(len(range(size)[start::step])),
-            ),
-            lambda: (net.Concat(x, twin, axis=axis), resized(2 * size)),
-            lambda: (
-                net.Pad(x, pads, mode=rng.choice(["constant", "reflect", "edge"])),
-                resized(size + sum(pads)),
-            ),
-            lambda: (net.Gather(x, picks, axis=axis), resized(3)),
-            lambda: (getattr(net, rng.choice(["ReduceMean", "ReduceMax"]))(x, axes=[axis]), resized(1)),
-            lambda: (net.Sub(x, net.ReduceMean(x, axes=sorted(order[:2]))), shape),
-            lambda: (net.LogSoftmax(x, axis=axis), shape),
-            lambda: (net.CumSum(x, np.int64(axis), reverse=step < 0, exclusive=step == 2), shape),
-            lambda: (net.Cast(net.Cast(x, to=code_of("float64")), to=code_of("float32")), shape),
-        ]
-    )()
 
 
 @pytest.mark.long

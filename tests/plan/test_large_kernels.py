@@ -1,13 +1,17 @@
 """Generated kernels that are large enough for packs, tiles and reductions in parts."""
 
+import random
+
 import numpy as np
 import pytest
 
 import gputune as gt
+from gputune.plan.generated import reductions, sharing
 
 pytest.importorskip("onnxruntime")
+from c_model import run_in_c
 from faulty_gpu import new_model
-from onnx_models import Builder, onnx_runtime
+from onnx_models import Builder, onnx_runtime, random_step
 
 pytestmark = [pytest.mark.filterwarnings("ignore::gputune.UntunedWarning"), pytest.mark.long]
 LAST, FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
@@ -59,6 +63,35 @@ def test_their_sizes_may_vary(tmp_path, plans):
         for got, expected in zip(model.run(inputs), onnx_runtime(path, inputs), strict=True):
             np.testing.assert_array_equal(got, expected, strict=True)
     assert all(any(text in kernel.source for kernel in plans[0].kernels.values()) for text in (TILED, PACKED))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_chains_with_lower_thresholds(seed, tmp_path, monkeypatch):
+    for name in ("LARGE", "FEWEST_THREADS", "FAR"):
+        monkeypatch.setattr(sharing, name, 2)
+    for name in ("LARGE", "SHORTEST_ROW_PART", "SHORTEST_COLUMN_PART"):
+        monkeypatch.setattr(reductions, name, 8)
+    rng = random.Random(seed)
+    shape = tuple(rng.sample([2, 3, 4, 6, 8, 12, 20], 4))
+    net, values = Builder(x=shape), [("x", shape)]
+    for _ in range(8):
+        values.append(random_step(net, rng, *rng.choice(values[-2:]), values))
+    path, inputs = net.save(tmp_path / "m.onnx", values[-1][0], values[4][0]), {"x": 3 * net.random(*shape)}
+    for got, expected in zip(gt.load(None, "offline").model(path).run(inputs), onnx_runtime(path, inputs), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5 * max(1, np.abs(expected).max()), strict=True)
+
+
+def test_they_run_from_c_after_a_group_norm(tmp_path):
+    net = Builder(x=[1, 24, 80, 72])
+    x = net.InstanceNormalization("x", *net.random(2, 24))
+    path, inputs = (
+        net.save(tmp_path / "m.onnx", joined(net), net.ReduceMax(x, axes=[0, 2])),
+        {"x": net.random(1, 24, 80, 72)},
+    )
+    gt.tune(path, tmp_path / "r.h5", 2, runner="offline")
+    gt.export(tmp_path / "r.h5", tmp_path / "export", model=path)
+    for got, expected in zip(run_in_c(tmp_path / "export", inputs), onnx_runtime(path, inputs), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["concat", "broadcast"])

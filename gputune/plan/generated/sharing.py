@@ -13,7 +13,7 @@ from gputune.plan.generated.types import element_of
 THREADS = 256
 ITEMS = 4  # for each thread of a large kernel that has no packs, to keep loads in flight
 LARGE = 2**17  # elements, from which on a kernel takes longer than its launch
-FEWEST_THREADS = 2**15  # that a reduction keeps when it gives each of them a pack
+FEWEST_THREADS = 2**15  # that tiles and reductions keep, rather than give each more lanes
 LINE = 128  # bytes that neighbouring threads of a tile write
 MOST_LANES = 32
 FAR = 32  # a block that reads elements so far apart leaves sectors half used
@@ -71,7 +71,7 @@ def _in_packs(tensor: Tensor, code: Code, result: str, heavy: set[str], read_ite
         count, per_block = tensor.count, THREADS * across
     else:
         rows = tensor.count // columns
-        down = _run(rows, min(WIDEST // read_itemsize, MOST_LANES // across))
+        down = _run(rows, min(WIDEST // read_itemsize, MOST_LANES // across, max(2, most // across // FEWEST_THREADS)))
         # Rows that are read one by one are better left to neighbouring threads.
         while across > 1 and down > 1 and not _is_read_in_packs(code, run_of(down, columns), heavy):
             down //= 2

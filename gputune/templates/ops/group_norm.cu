@@ -14,6 +14,7 @@ static_assert(GROUPS % SPAN == 0 && (IS_NHWC || SPAN == 1), "slabs must be whole
 static_assert(ROWS > 0 && (!IS_NHWC || SPAN * GROUP % VEC == 0), "a row must be whole vectors, each with a thread");
 
 using Vector = Vec<scalar_t, VEC>;
+using Single = Vec<scalar_t, 1>;  // converted late, so that nothing waits for its load
 
 // The mean is counted from the group's first value, and the squares from the mean, so a large mean cancels nothing.
 struct alignas(16) Moments {
@@ -59,7 +60,7 @@ struct Share {
     DEVICE bool has(int item) const { return row + item * ROWS < rows; }
     DEVICE index_t offset(int item) const { return start + (row + item * ROWS) * STRIDE + column * VEC; }
     DEVICE int group_of(int slot) const { return IS_NHWC ? (column * SLOTS + slot) / GROUP_SLOTS : 0; }
-    DEVICE float first_value(const scalar_t* x, int slot) const { return load_float(x + start + group_of(slot) * GROUP); }
+    DEVICE Single first_value(const scalar_t* x, int slot) const { return load<Single>(x + start + group_of(slot) * GROUP); }
 
     DEVICE void read(Vector (&to)[ITEMS], const scalar_t* x) const {
         UNROLL for (int item = 0; item < ITEMS; ++item) to[item] = load<Vector>(x + offset(item), has(item));
@@ -72,7 +73,8 @@ ENTRY(_moments)(const scalar_t* __restrict__ x, Moments* __restrict__ moments SI
     Vector xs[ITEMS];
     share.read(xs, x);
     // A thread sums around its own first value.
-    float firsts[SLOTS], centres[SLOTS], sums[SLOTS] = {}, squares[SLOTS] = {}, count = 0.0f;
+    Single firsts[SLOTS];
+    float centres[SLOTS], sums[SLOTS] = {}, squares[SLOTS] = {}, count = 0.0f;
     UNROLL for (int slot = 0; slot < SLOTS; ++slot)
         firsts[slot] = share.first_value(x, slot), centres[slot] = xs[0].get(slot * RUN);
     _Pragma("unroll 1") while (share.has(0)) {
@@ -91,7 +93,7 @@ ENTRY(_moments)(const scalar_t* __restrict__ x, Moments* __restrict__ moments SI
     const float each = 1.0f / fmaxf(count, 1.0f);
     UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
         const float rest = sums[slot] * each;
-        const Moments own = {count, centres[slot] - firsts[slot] + rest, squares[slot] - sums[slot] * rest};
+        const Moments own = {count, centres[slot] - firsts[slot].get(0) + rest, squares[slot] - sums[slot] * rest};
         store(smem + threadIdx.x * SLOTS + slot, own);
     }
     __syncthreads();
@@ -108,7 +110,7 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, const sc
     share.read(xs, x);
     const Vector gains = load<Vector>(w + share.channel + share.column * VEC, IS_NHWC);
     const Vector offsets = load<Vector>(bias + share.channel + share.column * VEC, IS_NHWC);
-    float firsts[SLOTS];
+    Single firsts[SLOTS];
     UNROLL for (int slot = 0; slot < SLOTS; ++slot) firsts[slot] = share.first_value(x, slot);
 
     float2* smem = reinterpret_cast<float2*>(dynamic_shared());
@@ -134,7 +136,7 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, const sc
                 const float gain = IS_NHWC ? gains.get(i) : load_float(w + channel);
                 const float offset = IS_NHWC ? offsets.get(i) : load_float(bias + channel);
                 const float2 own = statistics[i / RUN];
-                const float v = (xs[item].get(i) - firsts[i / RUN] - own.x) * (own.y * gain) + offset;
+                const float v = (xs[item].get(i) - firsts[i / RUN].get(0) - own.x) * (own.y * gain) + offset;
                 result.set(i, ACTIVATION);
             }
             store(y + share.offset(item), result);

@@ -230,7 +230,7 @@ class Slabs(Variant):
             Launch(norm.name, grid, (threads,), ("x", "w", "bias", "moments", "y"), 8 * span),
         ]
         moments = Buffer("moments", "float32", (norm.input[0], norm.groups, config["chunks"], 4), "scratch")
-        return build_kernel(
+        kernel = build_kernel(
             norm,
             "ops/group_norm.cu",
             launches,
@@ -239,6 +239,8 @@ class Slabs(Variant):
             extra_buffers=[moments],
             reach=math.prod(norm.input) + 2 * config["chunks"] * config["items"] * threads * norm.channels,
         )
+        # An activation's exact division would branch for each element.
+        return replace(kernel, flags=(*kernel.flags, "--prec-div=false"))
 
     def work(self, config: Config) -> list[Work]:
         norm, (span, threads, items, chunks) = (
