@@ -31,6 +31,11 @@ def assert_matches(model, path, x):
     [
         ((2, 24, 5, 6), lambda net: exported(net, "x"), gt.GroupNorm((2, 24, 5, 6), 4, activation="silu")),
         ((2, 24, 5, 6), lambda net: exported(net, "x", 2), gt.GroupNorm((2, 4, 180), 4)),
+        (
+            (2, 3, 7),
+            lambda net: net.Relu(net.Mul(net.InstanceNormalization("x", *np.float32([[1] * 3, [0] * 3])), 1.0)),
+            gt.GroupNorm((2, 3, 7), 3, activation="relu"),
+        ),
         ((2, 5, 7, 6), between_convolutions, gt.GroupNorm((2, 5, 7, 24), 4, activation="silu", layout="NHWC")),
         (
             (1, 6, 50),
@@ -39,11 +44,11 @@ def assert_matches(model, path, x):
         ),
     ],
 )
-def test_onnx_forms(shape, chain, expected, tmp_path):
+def test_onnx_forms(shape, chain, expected, runner, tmp_path):
     net = Builder(20, x=shape)
     path = net.save(tmp_path / "m.onnx", chain(net))
     assert expected in [task.workload for task in gt.load_tasks(path)]
-    assert_matches(gt.load(None, "offline").model(path), path, 5 + net.random(*shape))
+    assert_matches(gt.load(None, runner).model(path), path, 5 + net.random(*shape))
 
 
 def test_it_is_two_launches_at_any_size(tmp_path, plans):

@@ -88,7 +88,7 @@ def test_they_run_from_c_after_a_group_norm(tmp_path):
         net.save(tmp_path / "m.onnx", joined(net), net.ReduceMax(x, axes=[0, 2])),
         {"x": net.random(1, 24, 80, 72)},
     )
-    gt.tune(path, tmp_path / "r.h5", 2, runner="offline")
+    gt.tune(gt.load_tasks(path), tmp_path / "r.h5", 2, runner="offline")
     gt.export(tmp_path / "r.h5", tmp_path / "export", model=path)
     for got, expected in zip(run_in_c(tmp_path / "export", inputs), onnx_runtime(path, inputs), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5)

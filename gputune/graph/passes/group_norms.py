@@ -64,6 +64,8 @@ def _affine(graph: Graph, nodes: list[Node]) -> Iterator[tuple[str, str]]:
         if node is None or node.op != op or node.note or graph.values[node.outputs[0]] != graph.values[value]:
             continue
         shape, own = graph.shape(value), graph.shape(other := other_input(node, value))
-        if not varies(*own) and (1,) * (len(shape) - len(own)) + own == (1, shape[1], *[1] * len(shape[2:])):
+        if _is_all(graph, other, key == "w") and set(own) <= {1}:
+            nodes.append(node)
+        elif not varies(*own) and (1,) * (len(shape) - len(own)) + own == (1, shape[1], *[1] * len(shape[2:])):
             nodes.append(node)
             yield key, other
