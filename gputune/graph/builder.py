@@ -60,6 +60,46 @@ class Builder:
     def expanded(self, name: str, shape: Sequence[Dim]) -> str:
         return name if self.graph.shape(name) == tuple(shape) else self.emit("Expand", name, shape=list(shape))
 
+    def transposed(self, name: str, order: Sequence[int]) -> str:
+        return name if list(order) == sorted(order) else self.emit("Transpose", name, perm=list(order))
+
+    def sliced(self, name: str, axis: int, start: Dim, end: Dim) -> str:
+        return self.emit("Slice", name, starts=[start], ends=[end], axes=[axis])
+
+    def along(self, vector: str, axis: int, rank: int) -> str:
+        """So that it broadcasts along that axis of a value with this many."""
+        return self.reshaped(vector, (*self.graph.shape(vector), *[1] * (rank - axis - 1)))
+
+    def scalar(self, value: Any, dtype: str | None = "int64") -> str:
+        return self.sizes(value, dtype or "") if varies(value) else self.constant(np.array(value, dtype))
+
+    def counting(self, count: Dim) -> str:
+        return self.emit("Range", dtype="int64", start=0, limit=count, delta=1)
+
+    def coordinates(self, shape: Dims, axis: int) -> str:
+        return self.along(self.counting(shape[axis]), axis, len(shape))
+
+    def test(self, op: str, *inputs: str) -> str:
+        return self.emit(op, *inputs, dtype="bool")
+
+    def within(self, index: str, size: str) -> str:
+        return self.test("And", self.test("GreaterOrEqual", index, self.scalar(0)), self.test("Less", index, size))
+
+    def where(self, condition: str, a: str, b: str) -> str:
+        return self.emit("Where", condition, a, b, dtype=self.graph.values[a].dtype)
+
+    def from_end(self, index: str, size: str) -> str:
+        """A negative index counts from the end."""
+        return self.where(self.test("Less", index, self.scalar(0)), self.emit("Add", index, size), index)
+
+    def masked(self, name: str, axis: int, length: str, fill: str) -> str:
+        """With `fill` from that length on."""
+        return self.where(self.test("Less", self.coordinates(self.graph.shape(name), axis), length), name, fill)
+
+    def required(self, name: str, condition: str, failure: str) -> str:
+        """A run in which the condition fails reports that the node did what `failure` says."""
+        return self.emit("Require", name, condition, failure=failure)
+
     def swapped(self, name: str) -> str:
         """With the last two axes exchanged."""
         if (rank := len(self.graph.shape(name))) < 2:

@@ -73,6 +73,11 @@ def _gather_elements(settings: Any, _: Any, x: Any, indices: Any) -> Any:
     return x[tuple(places)]
 
 
+def _gather_nd(settings: Any, shape: Any, x: Any, indices: Any) -> Any:
+    batch = np.indices(indices.shape[:-1], sparse=True)[: settings.get("batch_dims", 0)]
+    return np.broadcast_to(x[(*batch, *np.moveaxis(indices, -1, 0))], shape)
+
+
 def _range(settings: Any, shape: Any, first: Any, limit: Any, step: Any) -> Any:
     return first + step * np.arange(shape[0] if shape else np.ceil((limit - first) / step)).astype(first.dtype)
 
@@ -171,6 +176,7 @@ MOVES: Functions = {
     "Expand": lambda _, shape, x, *rest: np.broadcast_to(x, shape),
     "Gather": lambda settings, _, x, indices: np.take(x, indices, settings.get("axis", 0)),
     "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "Pad": _pad,
     "Slice": _slice,
     "Transpose": lambda settings, _, x: x.transpose(settings.get("perm") or None),
@@ -199,6 +205,8 @@ FUNCTIONS: Functions = {
     "PRelu": lambda _, shape, x, slope: np.where(x < 0, slope * x, x),
     "Range": _range,
     "RMSNormalization": lambda settings, _, x, gain: _normalised(settings, x, settings.get("axis", -1), False, gain),
+    "Round": lambda _, shape, x: np.rint(x),
     "Softmax": lambda *given: np.exp(_log_softmax(*given)),
     "Softplus": lambda _, shape, x: _softplus(x),
+    "Sub": lambda _, shape, a, b: a - b,
 }

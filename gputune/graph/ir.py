@@ -64,6 +64,9 @@ class Node:
     Attention (q, k, v, mask), on 4 axes, with `causal` and `scale`; Rsqrt; Sizes, whose `sizes` are its
     numbers; CacheWrite (cache, rows, start), which writes the rows into the cache, an input that nothing else reads,
     from `start` on along `axis`. Settings, such as a Slice's starts, are attributes and never inputs.
+    Require (x, condition) gives x, and reports its `failure` where the condition is false. Order gives the places of
+    the `k` smallest, or `largest`, along the last axis. ScatterRows (rows, places, updates) has ONNX's `reduction`.
+    Suppression and Recurrence are the kernels of those names in templates/procedures.
     An Add's `host` is an input that must not be rounded first: the layer that gives it takes the other as its residual.
     """
 
@@ -87,6 +90,8 @@ class Graph:
     is_frozen: bool = False  # its weights stay as they are, like constants
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
+    # For the number of an output that is padded: that axis, and the number of the output which holds its real length.
+    counted: dict[int, tuple[int, int]] = field(default_factory=dict)
     precisions: dict[str, str] = field(default_factory=dict)  # that float32 layers may use, by their operator
     quantization: WeightFormat | None = None  # for the dense layers' weights
     # For a value that fusion has made up, the nodes that give it where its layer does not run.

@@ -18,15 +18,29 @@ POINTWISE = (
     *("Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Reciprocal", "Round", "Selu", "Sigmoid", "Softplus"),
     *("Softsign", "Swish", "Add", "Sub", "Mul", "Neg", "Abs", "Sign", "Relu", "PRelu", "Max", "Min", "Sum"),
     *("Equal", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Less", "LessOrEqual", "And", "Or", "Xor", "Not"),
+    *("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Sinh"),
+    *("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Require"),
     *("Activation", "Cast", "Clip", "Div", "Gelu", "Mod", "Pow", "Where"),
 )
 REDUCTIONS = tuple(
     f"Reduce{name}" for name in ("Sum", "Prod", "Max", "Min", "Mean", "L1", "SumSquare", "L2", "LogSumExp")
 )
 KEEPING_SHAPE = (
-    *("Identity", "Dropout", "CastLike", "Softmax", "LogSoftmax", "CumSum", "Trilu", "LRN", "CacheWrite"),
+    *(
+        "Identity",
+        "Dropout",
+        "CastLike",
+        "Softmax",
+        "LogSoftmax",
+        "CumSum",
+        "Trilu",
+        "LRN",
+        "CacheWrite",
+        "ScatterRows",
+    ),
     *(f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "RMS")),
 )
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 # The attribute that each input becomes, if any.
 SETTINGS: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys((*REDUCTIONS, "Squeeze", "Unsqueeze"), (None, "axes")),
@@ -34,6 +48,7 @@ SETTINGS: dict[str, tuple[str | None, ...]] = {
     **dict.fromkeys(("Resize", "Upsample"), (None, *resizing.SETTINGS)),
     "ConstantOfShape": ("shape",),
     "CumSum": (None, "axis"),
+    "OneHot": (None, "depth"),
     "Pad": (None, "pads", None, "axes"),
     "Range": ("start", "limit", "delta"),
     "Slice": (None, "starts", "ends", "axes", "steps"),
@@ -190,14 +205,19 @@ SHAPES: dict[str, Callable[..., Any]] = {
     "GatherElements": lambda _, x, indices: indices,
     "GatherND": _gathered,
     "Gemm": lambda s, a, b, *c: (a[bool(s.get("transA"))], b[not s.get("transB")]),
+    "GridSample": lambda _, x, grid: (*x[:2], *grid[1:-1]),
     "MatMul": _product,
+    "Order": lambda s, x: (*x[:-1], s["k"]),
     "Pad": _padded,
     "Range": _counted,
+    "Recurrence": lambda _, gates, weights, *rest: (gates[1], weights[0], gates[0] + 2, weights[1]),
     "Reshape": _reshaped,
+    "RoiAlign": lambda s, x, regions, _: (regions[0], x[1], s.get("output_height", 1), s.get("output_width", 1)),
     "Sizes": lambda s: s["sizes"].shape,
     "Slice": _sliced,
     "Split": _split,
     "Squeeze": _squeezed,
+    "Suppression": lambda s, boxes, order, *rest: (*order[:2], s["most"]),
     "Tile": lambda s, x: tuple(size * count for size, count in zip(x, s["repeats"], strict=True)),
     "Transpose": lambda s, x: tuple(x[at] for at in s.get("perm") or range(len(x))[::-1]),
     "Unsqueeze": _unsqueezed,

@@ -16,12 +16,13 @@ from gputune.graph.ir import Graph, Node, Value
 from gputune.graph.layer import Layer
 from gputune.graph.operand import Change, Operand
 from gputune.graph.schedule import Step, reads, writes
-from gputune.plan.generated import OPERATORS
+from gputune.plan.generated import OPERATORS, PROCEDURES
 from gputune.plan.generated.caches import cache_write, checked_start, hiding_the_rest, seen_length
 from gputune.plan.generated.code import Storage, Tensor, stored
 from gputune.plan.generated.kernel import is_long, work_in
 from gputune.plan.generated.moves import sliced
 from gputune.plan.generated.operator import Call, cast, constant, expanded, mapped, reshaped, scalar, transposed
+from gputune.plan.generated.procedures import Launches
 from gputune.plan.origins import NotingGenerator, Origins
 from gputune.plan.plan import Signature
 
@@ -30,6 +31,7 @@ Laid = tuple[str, Sequence[int] | None]
 Kernels = Mapping[str, Kernel]  # by name, those of which one computes a layer at each size
 # Gives a copy of some weights, from a function for its key and one for its numbers.
 Keep = Callable[[Callable[[], Hashable], Callable[[], Array]], Any]
+REFUSING = (ValueError, TypeError, IndexError, ArithmeticError)  # also for settings that ONNX's inference lets through
 
 
 class Use(NamedTuple):
@@ -48,7 +50,7 @@ def _blaming(graph: Graph, what: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ValueError, TypeError, IndexError, ArithmeticError) as error:  # settings that ONNX's inference lets through
+    except REFUSING as error:
         raise InputError(f"gputune cannot run {what}: {error}") from error
 
 
@@ -71,6 +73,20 @@ def generated(graph: Graph, node: Node, tensor_of: Callable[[str], Tensor] | Non
     return results
 
 
+def refusals(graph: Graph, steps: Sequence[Step]) -> str:
+    """All the nodes that cannot run, with the reasons; but not those that only lack a shape because of another."""
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for node in steps:
+        if isinstance(node, Layer) or node.op in ("CacheWrite", *PROCEDURES):
+            continue
+        try:
+            if all(None not in graph.values[name] for name in reads(graph, node)):
+                generated(graph, node)
+        except REFUSING as error:
+            found[f"({node.op}): {error}"][repr(node.name)] = None
+    return "; nor ".join(f"node{'s' * (len(names) > 1)} {', '.join(names)} {reason}" for reason, names in found.items())
+
+
 class Router:
     """`steps` has, for each step, the calls of which one runs."""
 
@@ -85,7 +101,7 @@ class Router:
     ) -> None:
         self.steps: list[list[Use]] = []
         self.signatures: dict[str, Signature] = {}  # of the generated kernels
-        self.counted: dict[int, tuple[int, int]] = {}  # by an output's number, its `Port.counted`
+        self.counted = graph.counted
         self.bounds, self.multiples = graph.scope.box, graph.scope.multiples
         self._graph = graph
         self._keep = keep
@@ -104,8 +120,13 @@ class Router:
         self.inputs = [self._input(at, *port) for at, port in enumerate(inputs)]
         for step in steps:
             node = step.head if isinstance(step, Layer) else step
-            with _blaming(graph, f"node {node.name!r} ({node.op})"), self.origins.serving(node.name):
-                self._add_layer(step, kernels[step]) if isinstance(step, Layer) else self._add_node(step)
+            try:
+                with _blaming(graph, f"node {node.name!r} ({node.op})"), self.origins.serving(node.name):
+                    self._add_layer(step, kernels[step]) if isinstance(step, Layer) else self._add_node(step)
+            except InputError as error:
+                if refused := refusals(graph, steps):
+                    raise InputError(f"gputune cannot run {refused}") from error
+                raise
         self.outputs = [self._output(at, *port) for at, port in enumerate(outputs)]
 
     def _input(self, number: int, name: str, order: Sequence[int] | None) -> Tensor:
@@ -141,6 +162,17 @@ class Router:
             self.origins.made(node, "", written, self._tensors)
             self._generator.copy(written, cache.storage)
             self._tensors[node.outputs[0]] = cache
+            return
+        if node.op in PROCEDURES:
+            shape, dtype = _known(self._graph.values[node.outputs[0]])
+            result = stored(Storage("arena", 0), shape, dtype)
+            if 0 not in shape:
+                launches, call = (
+                    Launches(self._generator, self._add_generated),
+                    Call(node.name, node.attributes, [shape], dtype),
+                )
+                result = PROCEDURES[node.op](launches, call, *(self._tensor(x) if x else None for x in node.inputs))
+            self._tensors[node.outputs[0]] = reshaped(result, shape)
             return
         for name, tensor in generated(self._graph, node, self._tensor).items():
             self.origins.made(node, name, tensor, self._tensors)

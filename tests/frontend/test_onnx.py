@@ -150,6 +150,7 @@ def test_a_case_of_the_package_for_each_generated_operator(half, tmp_path):
         "CastLike",
         "ConstantOfShape",
         "Range",
+        "Require",
         "Expm1",
         "Log1p",
         "Rsqrt",
@@ -178,8 +179,8 @@ def test_constants_saturate_in_casts_and_follow_their_opset(tmp_path):
 
 def test_what_cannot_run_is_named_at_load_time(tmp_path):
     net = Builder(x=["n", 3, 8])
-    path = net.save(tmp_path / "m.onnx", net.Hardmax(net.Conv("x", net.random(4, 3, 3))))
-    with pytest.raises(gt.Error, match="cannot run: Hardmax"):
+    path = net.save(tmp_path / "m.onnx", net.Det(net.Conv("x", net.random(4, 3, 3))))
+    with pytest.raises(gt.Error, match="cannot run: Det"):
         gt.load(None, "offline").model(path)
     net = Builder(x=[1, 3, 4, 4, 4])
     path = net.save(tmp_path / "m.onnx", net.Conv("x", net.random(4, 3, 3, 3, 3)))
@@ -198,8 +199,9 @@ def test_shapes_and_bad_files(cnn, tmp_path, cli):
         with pytest.raises(gt.Error, match="not an ONNX model"):
             gt.load_tasks(tmp_path / "bad.onnx")
     old = Builder(8, x=[1])
+    assert gt.load_tasks(old.save(tmp_path / "old.onnx", old.Relu("x"))).untuned == ["1 × Activation"]
     with pytest.raises(gt.Error, match="opset 8"):
-        gt.load_tasks(old.save(tmp_path / "old.onnx", old.Relu("x")))
+        gt.load_tasks(old.save(tmp_path / "old.onnx", old.Relu("x", "x")))
     net = Builder(x=[1])
     with pytest.raises(gt.Error, match="limits"):
         gt.load_tasks(net.save(tmp_path / "huge.onnx", net.Add("x", net.ConstantOfShape([2**20, 2**20]))))

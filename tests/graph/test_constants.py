@@ -19,7 +19,7 @@ NEWEST = onnx.defs.onnx_opset_version()
 EDGES = [0, -0.0, 0.5, -1.5, 2.5, 1e-3, -1e-4, 7, -9, 20, 100, -100, 300, 6e4, -6e4, np.inf, -np.inf, np.nan]
 UNARY = """Abs Atan Ceil Cos Dropout Elu Erf Exp Expm1 Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN
 LeakyRelu Log Log1p Mish Neg Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Swish Tan Tanh
-Shape Size"""
+Shape Size Acos Acosh Asin Asinh Atanh Cosh Sinh"""
 BINARY = "Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mul Pow PRelu Sub"
 REDUCING = "L1 L2 LogSumExp Max Mean Min Prod Sum SumSquare"
 
@@ -94,6 +94,11 @@ def float_cases(net, given, dtype):
         net.Swish(row, alpha=0.3),
         net.Pad(pairs, [3, 1], "", [-1], mode="wrap"),
     )
+    bits, shifts = given(np.int16([-7, 5, 300])), given(np.int16([[1], [9], [16]]))
+    yield from (getattr(net, f"Bitwise{name}")(bits, shifts) for name in ("And", "Or", "Xor"))
+    yield from (net.BitwiseNot(bits), *(net.BitShift(bits, shifts, direction=way) for way in ("LEFT", "RIGHT")))
+    yield net.GridSample(image, random(2, 3, 2, 2))
+    yield net.RoiAlign(random(2, 4, 5, 6, low=1), data([[0, 1, 4, 3]]), given(np.int64([1])), output_width=2)
     yield net.LayerNormalization(large, random(5, 6), random(5, 6), axis=2)
     yield net.RMSNormalization(large, random(5, 6), axis=-2)
     # Each of these is a kernel of its own.

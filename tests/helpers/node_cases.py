@@ -11,8 +11,11 @@ import gputune as gt
 
 # Their inputs after the first decide shapes, so they become constants, as they are in a real network.
 WITH_SETTINGS = {
-    *("Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Split", "Pad", "Tile", "Resize", "CumSum"),
-    *(f"Reduce{name}" for name in ("Max", "Mean", "Min", "Sum", "Prod", "L1", "L2", "SumSquare", "LogSumExp")),
+    *("Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Split", "Pad", "Tile", "Resize", "Upsample", "CumSum"),
+    *(
+        f"Reduce{name}"
+        for name in ("Max", "Mean", "Min", "Sum", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
+    ),
 }
 
 
@@ -39,12 +42,11 @@ def verdict(case, path, runner="offline", folded=False):
     if not all(isinstance(value, np.ndarray) for value in (*inputs, *expected)):
         return "refused", "it has sequences or optional values"
     [op, *others] = (node.op_type for node in model.graph.node)
-    fixed = list(feeds) if folded else list(feeds)[1:] if op in WITH_SETTINGS and not others else []
+    settings = list(feeds)[1:2] if op in ("OneHot", "CenterCropPad") else list(feeds)[1:] * (op in WITH_SETTINGS)
+    fixed = list(feeds) if folded else [] if others else settings
     model.graph.initializer.extend(onnx.numpy_helper.from_array(feeds.pop(name), name) for name in fixed)
     if op == "LayerNormalization" and not others:  # its other outputs are for training
         del model.graph.output[1:], expected[1:]
-    if model.opset_import[0].domain == "":
-        model.opset_import[0].version = max(9, model.opset_import[0].version)
     onnx.save(model, path)
     try:
         outputs = gt.load(None, runner).model(path).run(feeds)

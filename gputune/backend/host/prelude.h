@@ -37,6 +37,8 @@ inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z,
 GPUTUNE_MATH(erf) GPUTUNE_MATH(exp) GPUTUNE_MATH(exp2) GPUTUNE_MATH(log) GPUTUNE_MATH(log2) GPUTUNE_MATH(sqrt)
 GPUTUNE_MATH(tanh) GPUTUNE_MATH(sin) GPUTUNE_MATH(cos) GPUTUNE_MATH(fabs) GPUTUNE_MATH(floor) GPUTUNE_MATH(ceil)
 GPUTUNE_MATH(trunc) GPUTUNE_MATH(expm1) GPUTUNE_MATH(log1p) GPUTUNE_MATH(rint) GPUTUNE_MATH(tan) GPUTUNE_MATH(atan)
+GPUTUNE_MATH(asin) GPUTUNE_MATH(acos) GPUTUNE_MATH(sinh) GPUTUNE_MATH(cosh) GPUTUNE_MATH(asinh) GPUTUNE_MATH(acosh)
+GPUTUNE_MATH(atanh)
 extern "C" float fmodf(float, float) noexcept;
 extern "C" double fmod(double, double) noexcept;
 extern "C" double pow(double, double) noexcept;

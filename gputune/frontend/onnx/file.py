@@ -9,9 +9,9 @@ from typing import Any
 from gputune.core.errors import Error, InputError, shown
 from gputune.core.files import PathLike, user_path
 from gputune.core.shapes import MAX_RANK
-from gputune.frontend.onnx.structure import require_few_nodes, require_sound_names
+from gputune.frontend.onnx.structure import require_few_nodes, require_sound_names, subgraphs
 
-OLDEST_OPSET = 9
+OLDEST_OPSET = 9  # an older file is converted to it
 MAX_FILE_BYTES = 2**31  # protobuf's own limit
 MAX_CONSTANT_ELEMENTS = 2**31
 
@@ -57,10 +57,6 @@ def read_model(source: PathLike) -> Any:
 
             model = inline_local_functions(model)
         require_sound_names(model.graph)
-    if opset_of(model) < OLDEST_OPSET:
-        raise InputError(
-            f"{source} has opset {opset_of(model)}; convert it to {OLDEST_OPSET} or later with onnx.version_converter"
-        )
     if model.graph.sparse_initializer:
         raise InputError(f"{source} has sparse weights, which gputune does not read")
     for tensor in stored_tensors(model.graph):
@@ -68,7 +64,23 @@ def read_model(source: PathLike) -> Any:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             # Beside the path as given: in a download cache, the file itself is a link to elsewhere.
             _read_external(tensor, Path(source).expanduser().parent.resolve())
+    if 0 < opset_of(model) < OLDEST_OPSET:
+        with blaming(f"{source} has opset {opset_of(model)}, and onnx cannot convert it to {OLDEST_OPSET}"):
+            return _converted(model)
     return model
+
+
+def _converted(model: Any) -> Any:
+    from onnx import checker, version_converter
+
+    context = checker.C.CheckerContext()  # the converter trusts the nodes to be well formed
+    context.ir_version, context.opset_imports = (
+        model.ir_version,
+        {each.domain: each.version for each in model.opset_import},
+    )
+    for node in model.graph.node:
+        checker.check_node(node, context)
+    return version_converter.convert_version(model, OLDEST_OPSET)
 
 
 def opset_of(model: Any) -> int:
@@ -88,6 +100,8 @@ def stored_tensors(graph: Any) -> Iterator[Any]:
     yield from graph.initializer
     for node in graph.node:
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for inner in subgraphs(node):
+            yield from stored_tensors(inner)
 
 
 def _read_external(tensor: Any, folder: Path) -> None:

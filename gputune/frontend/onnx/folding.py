@@ -14,7 +14,7 @@ from gputune.graph.ir import Node, Value
 VIEWS = ("Constant", "ConstantOfShape", "Expand", "Slice", "Squeeze", "Transpose", "Unsqueeze")  # these cost nothing
 # These are computed in Python, an element or a tap at a time.
 LOOPED = (
-    *("Erf", "Gelu", "Resize", "Upsample", "GridSample", "RoiAlign", "GatherND", "ScatterND", "ScatterElements"),
+    *("Erf", "Gelu", "Resize", "Upsample", "GridSample", "RoiAlign", "ScatterND", "ScatterElements"),
     *("AveragePool", "MaxPool", "LpPool", "MaxUnpool", "LRN", "ConvTranspose", "DeformConv", "Col2Im"),
     "NonMaxSuppression",
 )
@@ -31,8 +31,7 @@ PRODUCTS_PER_STEP = 64
 
 
 class Folder:
-    def __init__(self, opset: int, weight_elements: int) -> None:
-        self._opset = opset
+    def __init__(self, weight_elements: int) -> None:
         self._steps_left = FREE_STEPS + STEPS_PER_WEIGHT * weight_elements
 
     def fold(self, proto: Any, node: Node, results: Sequence[Value], inputs: Sequence[Any]) -> list[Any]:
@@ -52,16 +51,18 @@ class Folder:
         if node.op in constants.FUNCTIONS and is_plain and is_inference:
             return [constants.computed(node, results[0], inputs)]
         if results[0].dtype not in constants.NARROW or node.op in REINTERPRETING:
-            return self._evaluated(proto, inputs)
-        made = zip(self._evaluated(proto, list(map(constants.widened, inputs))), results, strict=False)
+            return self._evaluated(proto, node, inputs)
+        made = zip(self._evaluated(proto, node, list(map(constants.widened, inputs))), results, strict=False)
         return [constants.converted(array, value.dtype) for array, value in made]
 
-    def _evaluated(self, proto: Any, inputs: Sequence[Any]) -> list[Any]:
+    def _evaluated(self, proto: Any, node: Node, inputs: Sequence[Any]) -> list[Any]:
         from onnx.reference import ReferenceEvaluator
 
         helper = import_onnx().helper  # given a node alone, the evaluator takes the newest opset
         ports = (list(map(helper.make_empty_tensor_value_info, names)) for names in (proto.input, proto.output))
-        evaluator = ReferenceEvaluator(helper.make_graph([proto], "", *ports), opsets={proto.domain: self._opset})
+        evaluator = ReferenceEvaluator(
+            helper.make_graph([proto], "", *ports), opsets={proto.domain: node.attributes["opset"]}
+        )
         with np.errstate(all="ignore"):
             return list(evaluator.run(None, dict(zip(proto.input, inputs, strict=True))))
 
@@ -79,7 +80,7 @@ def _steps(node: Node, results: Sequence[Value], inputs: Sequence[Any]) -> int:
         return 0
     read = [array.size for array in inputs if array is not None]
     made = sum(math.prod(value.shape or ()) for value in results)
-    steps = made if node.op == "Gather" else max([made, *read])
+    steps = made if node.op in ("Gather", "GatherND") else max([made, *read])
     if node.op in PRODUCTS:  # m × k, k × n and m × n elements make m × k × n products
         steps += math.isqrt(made * math.prod(read)) // PRODUCTS_PER_STEP
     if node.op in LOOPED:

@@ -1,7 +1,8 @@
 """Translates ONNX nodes to the graph's: infers shapes node by node, and folds constants on the way."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,23 @@ import numpy as np
 from gputune.core.activation import ACTIVATIONS, activation_spelt
 from gputune.core.shapes import MAX_RANK
 from gputune.core.symbols import Dim, Scope, hinted, same, varies
-from gputune.frontend.onnx import size_arithmetic
+from gputune.frontend.onnx import inlining, size_arithmetic
+from gputune.frontend.onnx.counts import Counts, padded_sizes
 from gputune.frontend.onnx.decoder import TOKENS
+from gputune.frontend.onnx.expansions import EXPANSIONS
+from gputune.frontend.onnx.expansions.call import Call, Counted, Result, Unsupported
+from gputune.frontend.onnx.expansions.quantized import QUANTIZING
 from gputune.frontend.onnx.file import import_onnx, opset_of, stored_tensors
 from gputune.frontend.onnx.folding import Folder
+from gputune.frontend.onnx.padding import Length, Padded, largest
 from gputune.frontend.onnx.structure import subgraphs
 from gputune.graph.builder import Builder
 from gputune.graph.constants import NARROW
 from gputune.graph.ir import Node, Value
-from gputune.graph.operators import SETTINGS, SHAPES, replaced
+from gputune.graph.operators import SETTINGS, SHAPES, Dims, replaced
 from gputune.graph.pooling import describe_pooling
 from gputune.graph.schedule import survives_rounding
+from gputune.templates.ops.attention.operator import MAX_HEAD_SIZE
 
 LOWERED = (
     *("Attention", "Conv", "ConvTranspose", "Gemm", "MatMul", "Sum", "Identity", "Dropout"),
@@ -40,12 +47,9 @@ def is_foldable(node: Any) -> bool:
     return "." not in op_of(node) and not random and not subgraphs(node)
 
 
-def _names_read(node: Any) -> Iterator[str]:
-    """A branch or a loop body reads outer values without listing them."""
-    for graph in subgraphs(node):
-        yield from (value.name for value in graph.output)
-        for inner in graph.node:
-            yield from (*inner.input, *_names_read(inner))
+def has_function(op: str, opset: int) -> bool:
+    """Whether it is run as the function that ONNX defines for it."""
+    return op not in (*SHAPES, *LOWERED, *EXPANSIONS) and inlining.function_opset(op, opset) is not None
 
 
 class Lowering(Builder):
@@ -54,15 +58,16 @@ class Lowering(Builder):
         self.onnx = import_onnx()
         self.proto = proto
         self.opset = min(opset_of(proto), self.onnx.defs.onnx_opset_version())
-        self.folder = Folder(self.opset, sum(math.prod(tensor.dims) for tensor in stored_tensors(proto.graph)))
+        self.folder = Folder(sum(math.prod(tensor.dims) for tensor in stored_tensors(proto.graph)))
         self.aliases = self.graph.aliases
+        self.counts = Counts(self)
+        self._inlinings = itertools.count()
         self.symbolic: dict[str, Any] = {}  # the small tensors whose numbers are expressions
         self.following: dict[str, set[Dim]] = {}  # for each value that depends on no data, the sizes that it follows
         self._caches: dict[str, tuple[str, str, Dim]] = {}  # for a past: its cache, and the start and count of new rows
         self.declared = {value.name: value.type for value in (*proto.graph.value_info, *proto.graph.output)}
-        self.read = {name for node in proto.graph.node for name in node.input} | {
-            value.name for value in proto.graph.output
-        }
+        self.read = {name for node in proto.graph.node for name in (*node.input, *inlining.names_read(node))}
+        self.read.update(value.name for value in proto.graph.output)
 
     def value_of(self, type_proto: Any) -> Value:
         if type_proto is None or not type_proto.tensor_type.elem_type:
@@ -90,29 +95,164 @@ class Lowering(Builder):
             graph.values[name] = graph.values[name]._replace(shape=replaced(graph.shape(name), TOKENS, past))
             self._caches[name] = cache, start, new
 
-    def add(self, proto: Any) -> None:
+    def add(self, proto: Any, opset: int | None = None) -> None:
         graph, helper = self.graph, self.onnx.helper
         attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in proto.attribute}
         attributes = {name: value.decode() if isinstance(value, bytes) else value for name, value in attributes.items()}
         if proto.op_type == "BatchNormalization" and any(proto.output[1:]):  # before opset 14, only they tell the mode
             attributes["training_mode"] = 1
         inputs = [self.aliases.get(name, name) for name in proto.input]
-        node = Node(
-            op_of(proto), proto.name or proto.output[0], inputs, list(proto.output), attributes | {"opset": self.opset}
-        )
+        label = proto.name or next(filter(None, proto.output))
+        node = Node(op_of(proto), label, inputs, list(proto.output), attributes | {"opset": opset or self.opset})
         if unmade := [name for name in inputs if name and name not in graph.values]:
             raise ValueError(f"nothing before it produces {unmade[0]!r}")
         self.label, graph.scope.place = node.name, f"node {node.name!r}: "
-        placed = self._with_settings(node)
+        if self._inlined(proto, node):
+            return
+        if any(name in self.counts.values or name in self.counts.sizes for name in proto.input):
+            results = self._with_counts(proto, node)
+        else:
+            results = self._translated(proto, node, self._with_settings(node))
+        for name, result in zip(proto.output, results, strict=False):
+            if name and result and result != name:
+                self._bind(name, result)
+
+    def _bind(self, name: str, result: Result) -> None:
+        value = result if isinstance(result, str) else result.name
+        if isinstance(result, Counted) and self.graph.values[value].shape is not None:
+            self.counts.values[name] = result
+            if value in self.graph.constants or value in self.following:  # its padding must not pass for known numbers
+                value = self.emit("Identity", self.data(value))
+        if value != name:
+            self.aliases[name], self.graph.values[name] = value, self.graph.values[value]
+
+    def _inlined(self, proto: Any, node: Node) -> bool:
+        """Whether the nodes of a branch, or of ONNX's function, have taken its place."""
+        graph, opset, sources = self.graph, node.attributes["opset"], list(filter(None, node.inputs))
+        prefix = f"\0{next(self._inlinings)}/"
+        if node.op == "If":
+            if (condition := self._numbers(node.inputs[0])) is None:
+                _fix(self.following.get(node.inputs[0], ()))
+                return False
+            nodes, results = inlining.branch_nodes(node.attributes[f"{'then' if condition else 'else'}_branch"], prefix)
+        elif (
+            all(name in graph.constants for name in sources) or not self._is_known(node) or not self._is_function(node)
+        ):
+            return False
+        else:
+            self._infer(proto, node)
+            types = [self._type_of(*names) for names in zip(proto.input, node.inputs, strict=True)]
+            nodes, results, opset = inlining.function_nodes(proto, opset, types, prefix)
+        ends = [(result, name) for result, name in zip(results, node.outputs, strict=False) if name in self.read]
+        nodes = inlining.needed(nodes, [result for result, _ in ends])
+        nodes += [self.onnx.helper.make_node("Identity", [result], [name]) for result, name in ends]
+        self.read.update(name for inner in nodes for name in (*inner.input, *inlining.names_read(inner)))
+        for inner in nodes:
+            inner.name = node.name if node.op != "If" or not inner.name else inner.name
+            self.add(inner, opset)
+        graph.values.update({name: Value() for name in node.outputs if name not in graph.values})
+        return True
+
+    def _is_known(self, node: Node) -> bool:
+        return all(None not in self.graph.values[name] for name in node.inputs if name)
+
+    def _is_function(self, node: Node) -> bool:
+        """Also where it asks for more than gputune's own form of the operator does."""
+        opset, has_more = node.attributes["opset"], any(name in self.read for name in node.outputs[1:] if name)
+        if node.op not in EXPANSIONS and (has_more or (node.op == "Attention" and not self._is_plain_attention(node))):
+            return inlining.function_opset(node.op, opset) is not None
+        return has_function(node.op, opset)
+
+    def _type_of(self, name: str, value: str) -> Any:
+        """With no size that a function could wrongly take for fixed."""
+        if not name:
+            return self.onnx.TypeProto()
+        element = self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(self.graph.values[value].dtype))
+        shape = [size if isinstance(size, int) else None for size in self.counts.shape(name, value)]
+        return self.onnx.helper.make_tensor_type_proto(element, shape)
+
+    def _with_counts(self, proto: Any, node: Node) -> Sequence[Result]:
+        """For a node that reads a padded value, or a real length."""
+        counts, names, output = self.counts, list(proto.input), node.outputs[0]
+        if node.op == "Shape":
+            shape = counts.shape(names[0], node.inputs[0])[node.attributes.get("start", 0) : node.attributes.get("end")]
+            return [self._with_lengths(output, np.array(shape, object), "")]
+        target = counts.sizes.get(names[-1]) if SETTINGS.get(node.op, ())[-1:] == ("shape",) else None
+        if target is not None:
+            node.inputs[-1] = self._give(self.new_name(), padded_sizes(target), "int64")
+        placed, keys = self._with_settings(node), SETTINGS.get(node.op, ())
+        names = [name for at, name in enumerate(names) if at >= len(keys) or not keys[at]]
+        shapes = [counts.shape(name, value) for name, value in zip(names, placed.inputs, strict=False)]
+
+        def run() -> Sequence[Result]:
+            if target is not None:
+                placed.attributes["shape"] = list(largest(target))
+            return self._translated(proto, node, placed)
+
+        if placed.note or not self._is_known(node):
+            placed.note = placed.note or "its shapes are unknown"
+        elif target is not None or any(isinstance(size, Length) for shape in shapes for size in shape):
+            placed.inputs = list(map(self.data, placed.inputs))
+            placed.attributes |= {} if target is None else {"shape": target.tolist()}
+            try:
+                return Padded(Call(self, placed, None, self._numbers), shapes, run).results()
+            except Unsupported as error:
+                placed.note = str(error)
+        results = run()
+        known = [counts.sizes.get(a, self._numbers(b)) for a, b in zip(proto.input, node.inputs, strict=False)]
+        if placed.note or (sizes := counts.moved(node, known)) is None:
+            return results
+        return [self._with_lengths(output, sizes, str(results[0]))]
+
+    def _with_lengths(self, name: str, sizes: Any, data: str) -> str:
+        """The value of a tensor of sizes, among which there may be real lengths."""
+        if not any(isinstance(size, Length) for size in sizes.flat):
+            return self._give(self.new_name(), sizes, "int64")
+        self.counts.sizes[name] = sizes
+        return data or self.counts.as_data(sizes)
+
+    def _expanded(self, proto: Any, node: Node, placed: Node) -> Sequence[Result]:
+        """Nothing where the node is to be folded, or is refused."""
+        sources = [name for name in node.inputs if name]
+        if placed.note or (node.op not in QUANTIZING and all(name in self.graph.constants for name in sources)):
+            return []
+        followed = self._followed(sources)
+        if node.op == "NonZero":
+            _fix(followed or ())
+        try:
+            if not self._is_known(node):
+                raise Unsupported("its shapes are unknown")
+            dtype = next((value.dtype for value in self._infer(proto, node) if value.dtype), None)
+            made = EXPANSIONS[node.op](Call(self, placed, dtype, self._numbers), *map(self.data, placed.inputs))
+        except Unsupported as error:
+            placed.note = str(error)
+            return []
+        results = [made] if isinstance(made, str | Counted) else made
+        if followed:
+            self.following |= {result: followed for result in results if isinstance(result, str)}
+        return results
+
+    def _followed(self, sources: Sequence[str]) -> set[Dim] | None:
+        """The sizes that a function of these values follows. None if it depends on data."""
+        if not all(name in self.graph.constants or name in self.following for name in sources):
+            return None
+        return set().union(*(self.following.get(name, ()) for name in sources))
+
+    def _translated(self, proto: Any, node: Node, placed: Node) -> Sequence[Result]:
+        graph, attributes, inputs = self.graph, node.attributes, node.inputs
+        if node.op in EXPANSIONS and (expanded := self._expanded(proto, node, placed)):
+            return expanded
         graph.values.update(zip(node.outputs, self._results(proto, node, placed), strict=True))
         node.outputs[1:] = [name if name in self.read or node.op == "Split" else "" for name in node.outputs[1:]]
-        inner = (self.aliases.get(name, name) for name in _names_read(proto))
+        inner = (self.aliases.get(name, name) for name in inlining.names_read(proto))
         placed.inputs += [name for name in inner if name in graph.values]
         shape, result = graph.values[inputs[0]].shape if any(inputs[:1]) else None, graph.values[node.outputs[0]]
         if node.op == "CastLike":
             node.op, node.inputs = "Cast", placed.inputs
         sources = [name for name in node.inputs if name]
-        if node.op in ("Shape", "Size") and shape is not None:
+        if placed.note:
+            self._lower(placed)
+        elif node.op in ("Shape", "Size") and shape is not None:
             sizes = shape[attributes.get("start", 0) : attributes.get("end")]
             self._give(node.outputs[0], np.array(sizes if node.op == "Shape" else math.prod(shape), object), "int64")
         elif node.op in ("Identity", "Dropout") or not is_foldable(proto):
@@ -125,12 +265,12 @@ class Lowering(Builder):
         elif (sizes := self._size_arithmetic(node, result)) is not None:
             self._give(node.outputs[0], sizes, result.dtype)
         else:
-            if all(name in graph.constants or name in self.following for name in sources):
-                followed = set().union(*(self.following.get(name, ()) for name in sources))
+            if (followed := self._followed(sources)) is not None:
                 self.following |= dict.fromkeys(node.outputs, followed)
                 if node.op not in SHAPES:
                     _fix(followed)
             self._lower(placed)
+        return [self.aliases.get(name, name) for name in node.outputs]
 
     def data(self, name: str) -> str:
         """The value, with a node that gives it if it is symbolic."""
@@ -143,12 +283,12 @@ class Lowering(Builder):
             self.aliases[self.aliases[name]] = self.aliases[name]
         return self.aliases.get(name, name)
 
-    def _give(self, name: str, sizes: Any, dtype: str | None) -> None:
+    def _give(self, name: str, sizes: Any, dtype: str | None) -> str:
         if not varies(*sizes.flat):
-            self.constant(sizes.astype(dtype), name)
-            return
+            return self.constant(sizes.astype(dtype), name)
         self.symbolic[name], self.following[name] = sizes, set(filter(varies, sizes.flat))
         self.graph.values[name] = Value(sizes.shape, dtype)
+        return name
 
     def _numbers(self, name: str) -> Any:
         if name in self.symbolic:
@@ -205,14 +345,14 @@ class Lowering(Builder):
         return [value._replace(shape=shape) for value, shape in zip(values, found, strict=True)]
 
     def _infer(self, proto: Any, node: Node) -> list[Value]:
-        onnx, graph = self.onnx, self.graph
+        onnx, graph, opset = self.onnx, self.graph, node.attributes["opset"]
         given = {name: source for name, source in zip(proto.input, node.inputs, strict=True) if name}
         inferred = {}
         typed = all(graph.values[name].dtype for name in given.values())
-        if not typed and onnx.defs.has(node.op, self.opset) and not subgraphs(proto):
+        if not typed and onnx.defs.has(node.op, opset) and not subgraphs(proto):
             # Inference checks a node's inputs and attributes, but only where it knows their types.
             context = onnx.checker.C.CheckerContext()
-            context.ir_version, context.opset_imports = onnx.IR_VERSION, {proto.domain: self.opset}
+            context.ir_version, context.opset_imports = onnx.IR_VERSION, {proto.domain: opset}
             onnx.checker.check_node(proto, context)
         if typed and "." not in node.op and not subgraphs(proto):
             types, data = {}, {}
@@ -224,9 +364,9 @@ class Lowering(Builder):
                     numbers = np.array(list(map(hinted, numbers.flat)), dtype).reshape(shape)
                 if numbers is not None and numbers.size <= SMALL:
                     data[name] = onnx.numpy_helper.from_array(numbers, name)
-            schema = onnx.defs.get_schema(node.op, max(self.opset, INFERRED_SINCE.get(node.op, 0)))
+            schema = onnx.defs.get_schema(node.op, max(opset, INFERRED_SINCE.get(node.op, 0)))
             inferred = onnx.shape_inference.infer_node_outputs(
-                schema, proto, types, data, opset_imports=list(self.proto.opset_import)
+                schema, proto, types, data, opset_imports=[onnx.helper.make_opsetid(proto.domain, opset)]
             )
         return [self.value_of(inferred.get(name) or self.declared.get(name)) for name in node.outputs]
 
@@ -254,9 +394,13 @@ class Lowering(Builder):
             node.op, node.inputs = "Add", [total, node.inputs[-1]]
         elif node.op in ("Conv", "ConvTranspose"):
             self.convolution(node)
+        elif node.op == "Attention" and not self._is_known(node):
+            node.note = "its shapes are unknown"
         elif node.op == "Attention":
-            if self._attention(node):
-                return
+            self._attention(node)
+            return
+        elif node.op == "If":
+            node.note = "its condition depends on the data"
         elif node.op == "Concat" and node.inputs[0] in self._caches:
             self._append(node)
             return
@@ -339,31 +483,31 @@ class Lowering(Builder):
             else self.emit("Mul", name, self.constant(np.array(factor, self.graph.values[name].dtype)))
         )
 
-    def _attention(self, node: Node) -> bool:
-        """Whether it is now a node of the graph's own, with the heads on an axis."""
-        graph, get, mask = self.graph, node.attributes.get, [*node.inputs, ""][3]
-        shapes = [graph.shape(name) for name in node.inputs[:3]]
-        counts = [get("q_num_heads", 0), *[get("kv_num_heads", 0)] * 2]
-        in_rows = all(len(s) == 3 and n > 0 and s[2] % n == 0 for s, n in zip(shapes, counts, strict=True))
+    def _heads(self, node: Node) -> list[Dims]:
+        """The shapes of an Attention's queries, keys and values, with the heads on an axis."""
+        counts = [node.attributes.get(f"{side}_num_heads", 0) for side in ("q", "kv", "kv")]
+        shapes = zip(map(self.graph.shape, node.inputs[:3]), counts, strict=True)
+        return [(s[0], n, s[1], s[2] // n) if len(s) == 3 and n > 0 and s[2] % n == 0 else s for s, n in shapes]
+
+    def _is_plain_attention(self, node: Node) -> bool:
+        get, mask, (q, k, v) = node.attributes.get, [*node.inputs, ""][3], self._heads(node)
         has_window = max(get("left_window_size", -1), get("right_window_size", -1)) >= 0
-        if any(node.inputs[4:]) or get("softcap") or has_window:
-            node.note = "a cache, a soft cap and a window are not supported"
-        elif not in_rows and any(len(shape) != 4 for shape in shapes):
-            node.note = "its shapes are unknown, or do not fit its numbers of heads"
-        elif mask and graph.shape(mask)[-1:] != shapes[1][-2:-1]:
-            node.note = "its mask must have an entry for each key"
-        if node.note:
+        if any(node.inputs[4:]) or get("softcap") or has_window or {len(q), len(k), len(v)} != {4}:
             return False
+        return k[3] == v[3] and k[3] <= MAX_HEAD_SIZE and (not mask or self.graph.shape(mask)[-1:] == k[2:3])
+
+    def _attention(self, node: Node) -> None:
+        graph, get, mask = self.graph, node.attributes.get, [*node.inputs, ""][3]
+        in_rows = len(graph.shape(node.inputs[0])) == 3
         operands = node.inputs[:3]
-        for at, ((batch, length, width, *_), heads) in enumerate(zip(shapes, counts, strict=True) if in_rows else ()):
-            split = self.reshaped(operands[at], (batch, length, heads, width // heads))
+        for at, (batch, heads, length, size) in enumerate(self._heads(node) if in_rows else ()):
+            split = self.reshaped(operands[at], (batch, length, heads, size))
             operands[at] = self.emit("Transpose", split, perm=[0, 2, 1, 3])
         result = self.emit("Attention", *operands, *filter(None, [mask]), causal=get("is_causal"), scale=get("scale"))
         if in_rows:
             batch, heads, length, size = graph.shape(result)
             result = self.reshaped(self.emit("Transpose", result, perm=[0, 2, 1, 3]), (batch, length, heads * size))
         self.aliases[node.outputs[0]] = result
-        return True
 
 
 def _fix(sizes: Any) -> None:

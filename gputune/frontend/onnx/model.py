@@ -12,15 +12,18 @@ from gputune.core.shapes import MAX_RANK, Shape, whole_numbers
 from gputune.core.symbols import Scope
 from gputune.frontend.input_sizes import InputSizes
 from gputune.frontend.onnx.decoder import TOKENS, Decoder, DecoderSizes, caches_of
-from gputune.frontend.onnx.file import blaming, read_model
-from gputune.frontend.onnx.lowering import LOWERED, Lowering, is_foldable, op_of
+from gputune.frontend.onnx.expansions import EXPANSIONS
+from gputune.frontend.onnx.file import blaming, opset_of, read_model
+from gputune.frontend.onnx.inlining import names_read
+from gputune.frontend.onnx.lowering import LOWERED, Lowering, has_function, is_foldable, op_of
+from gputune.frontend.onnx.structure import subgraphs
 from gputune.graph.ir import Graph, Value
 from gputune.graph.operators import Dims, replaced
 from gputune.graph.passes.layouts import infer_layouts
 
 EXPORT_AGAIN = (
     "Export the decoder again with a recent Optimum, and without --optimize: "
-    "older ones may use If or ScatterND, and optimized ones ONNX Runtime's own operators"
+    "merged ones branch on their inputs, and optimized ones use ONNX Runtime's own operators"
 )
 NO_CACHE = f"no input that only a Concat extends into an output. {EXPORT_AGAIN}"
 NO_MASK = "no attention mask whose length is declared as that of the past and the new tokens"
@@ -57,7 +60,12 @@ class OnnxModel:
             op = op_of(node)
             if op in ("Shape", "Size") or (is_foldable(node) and static.issuperset(node.input)):
                 static.update(node.output)
-            elif op not in LOWERED and op not in runnable:
+            elif op == "If" and static.issuperset(node.input):  # only the shapes tell which of its branches counts
+                inner = {name for graph in subgraphs(node) for each in graph.node for name in each.output}
+                static.update(node.output if (static | inner).issuperset(names_read(node)) else ())
+            elif op == "If":
+                missing.add("If on a condition that depends on the data")
+            elif op not in (*LOWERED, *EXPANSIONS, *runnable) and not has_function(op, opset_of(self.proto)):
                 missing.add(op)
         return sorted(missing)
 
@@ -90,7 +98,8 @@ class OnnxModel:
             shape = [1 if size in following and name not in given else symbols.get(size, size) for size in declared]
             if name in given:
                 sizes = given[name] if np.iterable(given[name]) else [given[name]]
-                least = 0 if name in self._caches else 1
+                is_empty = any(dim.HasField("dim_value") and dim.dim_value == 0 for dim in tensor.shape.dim)
+                least = 0 if name in self._caches or is_empty else 1
                 wanted, shape = shape, list(whole_numbers(f"the shape of {name}", sizes, least, ranges=True))
                 differs = len(wanted) != len(shape) or any(
                     isinstance(a, int) and a != b for a, b in zip(wanted, shape, strict=True)
@@ -130,6 +139,7 @@ class OnnxModel:
         lowering.graph.outputs = [lowering.data(lowering.aliases.get(name, name)) for name in self.output_names]
         if unmade := [name for name in lowering.graph.outputs if name not in lowering.graph.values]:
             raise InputError(f"{self.path}: nothing produces the output {unmade[0]!r}")
+        lowering.counts.report(self.output_names)
         infer_layouts(lowering.graph)
         return lowering.graph
 

@@ -24,7 +24,7 @@ class Texts:
         for node in graph.nodes:
             if node.op not in TAKING_TEXT and names.intersection(node.inputs + node.outputs):
                 raise InputError(f"gputune cannot run node {node.name!r} ({node.op}): it does not take strings")
-        ports = zip([*inputs, *outputs], [*inputs, *graph.outputs], strict=True)
+        ports = zip([*inputs, *outputs], [*inputs, *graph.outputs], strict=False)
         self.ports.update(port for port, name in ports if name in names)
         values = {name: graph.values[name]._replace(dtype=NUMBER) for name in names}
         constants = {

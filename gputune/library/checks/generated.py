@@ -20,7 +20,7 @@ BLOCKS = 8
 # The floats to draw from, where the normal ones leave a root or a logarithm with no value.
 OTHER_FLOATS = ((0.25, 2), (0, 1), (4, 100), (-100, -0.25))
 # A GPU rounds these otherwise than the CPU, so they are moved by a few units in the last place to see what follows.
-INEXACT = re.compile(r"\b(_*(?:expm1|exp|log1p|log|sin|cos|a?tanh?|erfc?|pow|rsqrt)f?)\(")
+INEXACT = re.compile(r"\b(_*(?:expm1|exp|log1p|log|a?(?:sin|cos|tan)h?|erfc?|pow|rsqrt)f?)\(")
 ROUNDS = 8
 NUDGING = """int nudging_round;
 template <class Function, class... Arguments>

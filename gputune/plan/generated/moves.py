@@ -144,7 +144,21 @@ def _pad(call: Call, x: Tensor, fill: Tensor | None = None) -> Tensor:
     return moved(x, call.shape, source)
 
 
-class _Lookup:
+def required(x: Tensor, condition: Tensor, message: str) -> Tensor:
+    """Where the condition is false, the run fails with that message."""
+    fault = Storage("zeroed", FAULT_BYTES, message)
+
+    def element(code: Code, at: Position) -> str:
+        return code.index(f"checked(int(!{code.value(condition, at)}), 1, {code.parameter(fault, 'int')})")
+
+    check = Tensor(condition.shape, "int32", element, (condition, stored(fault, (), "int32")))
+    return mapped("{0}", x, check, dtype=x.dtype)
+
+
+operator("Require")(lambda call, x, condition: required(x, condition, f"node {call.name!r} {call.get('failure')}"))
+
+
+class Lookup:
     """Indices from the data, which are checked against these sizes."""
 
     def __init__(self, call: Call, indices: Tensor, sizes: Dims) -> None:
@@ -165,7 +179,7 @@ class _Lookup:
 @operator("Gather")
 def _gather(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     axis = axis_of(call.get("axis", 0), len(x.shape))
-    end, lookup = axis + len(indices.shape), _Lookup(call, indices, x.shape[axis : axis + 1])
+    end, lookup = axis + len(indices.shape), Lookup(call, indices, x.shape[axis : axis + 1])
     if indices.number is not None and -x.shape[axis] * call.get("wraps", True) <= indices.number < x.shape[axis]:
         first = indices.number + (x.shape[axis] if indices.number < 0 else 0)
         return reshaped(sliced(x, replaced(x.shape, axis, 1), {axis: (first, 1)}), call.shape)
@@ -181,7 +195,7 @@ def _gather_elements(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     axis = axis_of(call.get("axis", 0), len(x.shape))
     if any(own > size for own, size in zip(replaced(indices.shape, axis, 0), x.shape, strict=True)):
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
-    lookup = _Lookup(call, indices, x.shape[axis : axis + 1])
+    lookup = Lookup(call, indices, x.shape[axis : axis + 1])
     return moved(
         x, indices.shape, lambda code, at: replaced(at, axis, lookup.read(code, at, x.shape[axis])), *lookup.sources
     )
@@ -193,7 +207,7 @@ def _gather_nd(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     if not 0 <= batch <= min(len(outer), len(x.shape) - depth) or not same(x.shape[:batch], indices.shape[:batch]):
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
     sizes = x.shape[batch : batch + depth]
-    lookup = _Lookup(call, indices, sizes)
+    lookup = Lookup(call, indices, sizes)
 
     def source(code: Code, at: Sequence[str]) -> list[str]:
         chosen = [lookup.read(code, (*at[: len(outer)], str(part)), size) for part, size in enumerate(sizes)]

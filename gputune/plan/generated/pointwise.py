@@ -5,19 +5,20 @@ import re
 from typing import Any
 
 from gputune.core.activation import find_activation
-from gputune.plan.generated.code import Code, Position, Storage, Tensor, stored
+from gputune.plan.generated.code import Tensor
+from gputune.plan.generated.moves import required
 from gputune.plan.generated.operator import Call, cast, mapped, operator, require_kind, reshaped
 from gputune.plan.generated.types import element_of
-from gputune.plan.plan import FAULT_BYTES
 
+_IN_C = (
+    *("Ceil", "Erf", "Exp", "Expm1", "Floor", "Log", "Log1p", "Sqrt", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
+    *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+)
 _SOFTPLUS = "({0} > 0 ? {0} + log1p{f}(exp{f}(-{0})) : log1p{f}(exp{f}({0})))"
 _UNIT = "smaller(larger({formula}, decltype(+{{0}})(0)), decltype(+{{0}})(1))"
 # Each one's formula, and the attributes that follow its operands there, with their defaults.
 FLOATS: dict[str, tuple[str, dict[str, float]]] = {
-    **{
-        op: (op.lower() + "{f}({0})", {})
-        for op in ("Atan", "Ceil", "Cos", "Erf", "Exp", "Expm1", "Floor", "Log", "Log1p", "Sin", "Sqrt", "Tan", "Tanh")
-    },
+    **{op: (op.lower() + "{f}({0})", {}) for op in _IN_C},
     "Elu": ("{0} < 0 ? {1} * expm1{f}({0}) : {0}", {"alpha": 1.0}),
     "HardSigmoid": (_UNIT.format(formula="{1} * {0} + {2}"), {"alpha": 0.2, "beta": 0.5}),
     "HardSwish": ("{0} * " + _UNIT.format(formula="{0} / 6 + 0.5f"), {}),
@@ -36,6 +37,7 @@ NUMBERS = {
     **{"Add": "{0} + {1}", "Sub": "{0} - {1}", "Mul": "{0} * {1}", "Neg": "-{0}"},
     **{"Abs": "{0} <= 0 ? 0 - {0} : {0}", "Sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}"},
     **{"Relu": "{0} < 0 ? 0 : {0}", "PRelu": "{0} < 0 ? {1} * {0} : {0}"},
+    **{"BitwiseAnd": "{0} & {1}", "BitwiseOr": "{0} | {1}", "BitwiseXor": "{0} ^ {1}", "BitwiseNot": "~{0}"},
 }
 TESTS = {
     **{"Equal": "{0} == {1}", "Greater": "{0} > {1}", "GreaterOrEqual": "{0} >= {1}", "IsNaN": "{0} != {0}"},
@@ -117,14 +119,7 @@ def _divisor(call: Call, x: Tensor) -> Tensor:
     """An integer is checked, as it has no infinity to show a division by zero."""
     if element_of(x.dtype).kind != "int" or x.number:
         return x
-    fault = Storage("zeroed", FAULT_BYTES, f"node {call.name!r} divides an integer by zero")
-
-    def element(code: Code, at: Position) -> str:
-        value = code.value(x, at)
-        code.index(f"checked(int({value} == 0), 1, {code.parameter(fault, 'int')})")
-        return value
-
-    return Tensor(x.shape, x.dtype, element, (x, stored(fault, (), "int32")))
+    return required(x, mapped("{0} != 0", x, dtype="bool"), f"node {call.name!r} divides an integer by zero")
 
 
 @operator("Div")
@@ -148,6 +143,15 @@ def _power(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
         return mapped("whole_power({0}, {1})", base, exponent)
     dtype = "float32" if base.c_type == exponent.c_type == "float" else "float64"
     return mapped("{1} == 2 ? {0} * {0} : pow{f}({0}, {1})", cast(base, dtype), cast(exponent, dtype))
+
+
+@operator("BitShift")
+def _shift(call: Call, x: Tensor, by: Tensor) -> Tensor:
+    """A shift that is negative, or as wide as the type, leaves only what a right shift fills in."""
+    require_kind(x, "int")
+    is_left = call.get("direction") == "LEFT"
+    shifted, beyond = ("(unsigned long long){0} << {1}", "0") if is_left else ("{0} >> {1}", "{0} < 0 ? -1 : 0")
+    return mapped(f"(unsigned long long){{1}} < 8 * sizeof {{0}} ? {shifted} : {beyond}", x, by)
 
 
 @operator("IsInf")
