@@ -199,7 +199,7 @@ class Library(Operators):
             from gputune.library.planning import OnnxNetwork, Options
 
             options = Options.checked(precision, weight_bits, group)
-            return Model(self._loader, OnnxNetwork(path, options, cache_length, dtype, samples), shapes)
+            return Model(self._loader, OnnxNetwork(path, options, cache_length, dtype, samples, shapes), shapes)
         if len(self._plans) != 1:
             raise InputError(
                 f"with no path, model() needs one loaded export that was made with a model, not {len(self._plans)}"

@@ -72,7 +72,7 @@ def _plan(
         return plan_model(module.graph, module.sizes, module.output_names, options, chooser)
     if example_inputs is not None:
         raise InputError("example_inputs is for a PyTorch module; an ONNX file takes shapes")
-    plan = (network := OnnxNetwork(model, options, **for_onnx)).plan(shapes or {}, chooser)
+    plan = (network := OnnxNetwork(model, options, **for_onnx, shapes=shapes)).plan(shapes or {}, chooser)
     if network.texts.ports:
         raise InputError(f"an exported model takes and gives numbers, but {min(network.texts.ports)!r} is text")
     return plan

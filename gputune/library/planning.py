@@ -12,13 +12,14 @@ from gputune.frontend.onnx.model import EXPORT_AGAIN, OnnxModel
 from gputune.frontend.onnx.samples import Sample, narrowing_of
 from gputune.frontend.onnx.strings import Texts
 from gputune.frontend.option_checks import require_float32
-from gputune.graph.ir import Graph, WeightFormat, precisions_of
+from gputune.graph.ir import Graph, Node, WeightFormat, precisions_of
+from gputune.graph.passes.fusion import fuse
 from gputune.graph.schedule import runnable, schedule
 from gputune.library.choice import Chooser, tuned_layers
 from gputune.plan.generated import OPERATORS
 from gputune.plan.plan import Cache, Plan
 from gputune.plan.planner import Planner
-from gputune.plan.routing import Router
+from gputune.plan.routing import Router, refusals
 
 MOST_RANGES = 4  # each doubles the routes
 
@@ -68,15 +69,30 @@ class OnnxNetwork:
         cache_length: int | None = None,
         dtype: str | None = None,
         samples: Sequence[Sample] | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
+        """With `shapes`, a file that lacks operators is also told which other nodes cannot run."""
         require_float32(options.precisions.get("Dense"), dtype)
         self._options = options
         self.onnx = OnnxModel(path, cache_length)
         self.texts = Texts()
         if missing := self.onnx.missing_operators(OPERATORS):
             advice = f". {EXPORT_AGAIN}" * any("past_key_values" in name for name in self.onnx.inputs)
-            raise InputError(f"{path} needs operators that gputune cannot run: {', '.join(missing)}{advice}")
+            others = self._other_refusals(shapes or {}, missing)
+            raise InputError(f"{path} needs operators that gputune cannot run: {', '.join(missing)}{others}{advice}")
         self._narrowing = narrowing_of(self.onnx, dtype, samples)
+
+    def _other_refusals(self, shapes: Mapping[str, Sequence[int]], missing: Sequence[str]) -> str:
+        """At the highest sizes. Nothing where the shapes are not known."""
+        try:
+            sizes = self.onnx.sizes(shapes)
+            graph = self.onnx.graph(sizes.shapes([high for _, high in sizes.bounds]), Scope())
+            graph = self.texts.numbered(graph, self.onnx.input_names, self.onnx.output_names)
+        except InputError:
+            return ""
+        named = {op.split()[0] for op in missing}
+        nodes = [step for step in schedule(graph, fuse(graph)) if isinstance(step, Node) and step.op not in named]
+        return (refused := refusals(graph, nodes)) and f". It also cannot run {refused}"
 
     def plan(self, shapes: Mapping[str, Sequence[int]], chooser: Chooser) -> Plan:
         sizes, names = self.onnx.sizes(shapes), self.onnx.output_names
