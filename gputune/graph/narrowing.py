@@ -4,6 +4,7 @@ A layer is narrow as a whole, so that it fuses as before, and its kernel compute
 only if it is known to be harmless and its operands are narrow. So an operator that is not listed here stays in float32.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class _Choice:
     def __init__(self, graph: Graph, narrowing: Narrowing) -> None:
         self.graph, self.dtype = graph, narrowing.dtype
         self.magnitudes = Magnitudes(graph, *narrowing)
-        self.masks: set[str] = set()  # attention reads them in any dtype
+        self.masks: dict[Node, set[str]] = defaultdict(set)  # that an attention's nodes read, in any dtype
         self.scaled: dict[Node, tuple[list[Node], dict[str, Array]]] = {}  # a product's folded nodes, and its weights
         self.layers = {node: layer for layer in self._layers() for node in layer.covered}
         self.exact = self._exact()
@@ -79,7 +80,7 @@ class _Choice:
         graph.cache_writes = []  # a decoder's steps fuse more, yet have to agree with its other routes
         for layer in fuse(graph):
             if layer.given and layer.given.op == "attention" and (found := attention_at(graph, layer.head)):
-                self.masks |= {masking.value for masking in found.maskings}
+                self.masks |= {node: {masking.value for masking in found.maskings} for node in layer.nodes}
             is_light = layer.covered == [layer.head] if layer.head.op == "Softmax" else not layer.given
             is_float32 = graph.values[layer.output].dtype == WIDE
             if is_float32 and (layer.head.op in PRODUCTS or not is_light) and not is_generated(graph, layer):
@@ -119,7 +120,7 @@ class _Choice:
         stored = [part.nodes[-1].outputs[0] for part in layer.parts]
         stored += [name for name in inner if not graph.only_read_by(name, nodes)]
         for node in nodes:
-            for name in set(node.inputs) - inner - folded - self.masks:
+            for name in set(node.inputs) - inner - folded - self.masks[node]:
                 # A bias or an eps may be as small as it likes, and attention's scale and fill are never rounded.
                 if name not in graph.constants or not (node.op == "Add" or name in node.inputs[2:3]):
                     stored += [name] * (not self.is_literal(node, name))
@@ -149,7 +150,7 @@ class _Choice:
         for node in reversed(self.graph.nodes):
             is_passed_on = node.op in WHOLE_MOVES and node not in self.exact and node.outputs[0] in wanted
             if node in self.narrow or is_passed_on or node.op == "CacheWrite":
-                wanted.update(name for name in self.floats(node.inputs) if name not in self.masks)
+                wanted.update(name for name in self.floats(node.inputs) if name not in self.masks[node])
         return wanted
 
     def _add_others(self, roundable: set[str]) -> None:
@@ -157,10 +158,13 @@ class _Choice:
         for node in graph.nodes:
             operands = self.floats(node.inputs[: 1 if node.op == "BatchNormalization" else None])
             is_square = node.op == "Mul" and node.inputs[0] == node.inputs[1]
+            # Constants alone may be positions, unless they are an embedding's table.
+            is_lookup = node.op == "Gather" and len(graph.shape(node.inputs[0])) > 1
+            has_data = is_lookup or not roundable.isdisjoint(node.outputs) or not all(map(graph.is_weight, operands))
             if (
                 (node.op in HARMLESS or node.workload)
                 and not (node in self.layers or node in self.exact or is_square)
-                and operands
+                and (operands and has_data)
                 and all(name in roundable or name in graph.constants for name in operands)
                 and all(map(self.magnitudes.fits, (*operands, *node.outputs)))
                 and not any(graph.values[name].dtype in NARROW for name in node.outputs if name)
@@ -213,7 +217,7 @@ class _Rewriter(Builder):
 
     def _stays(self, node: Node, name: str) -> bool:
         choice = self.choice
-        if name in choice.masks and node in choice.layers:
+        if name in choice.masks[node]:
             return name not in self.graph.constants or not choice.magnitudes.fits(name)
         return not name or choice.is_literal(node, name)
 
