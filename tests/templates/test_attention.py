@@ -119,6 +119,14 @@ def test_masked_rows_and_huge_scores_are_as_in_pytorch(variant, dtype):
     assert not buffers.arrays["y"][:, :, 0].astype(float).any()
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("variant", ["volta", "mma", "split"])
+def test_a_float32_mask_in_a_float16_layer(variant):
+    layer = gt.Attention((1, 2, 6, 16), (1, 1, 72, 16), mask=(6, 72), dtype="float16", mask_kind="added_float32")
+    check(*rendered(layer, variant))
+    assert replace(layer, dtype="float32").mask_kind == "added"
+
+
 @pytest.mark.parametrize("scale", [1e-35, -1e20, 3e38])
 def test_extreme_scales_pass_the_check(scale):
     check(*rendered(gt.Attention((1, 1, 40, 8), (1, 1, 40, 8), True, scale=scale), "simt"))
