@@ -28,9 +28,9 @@ DEFAULT_RECORDS = "records/mine.h5"
 SOURCE_HELP = f"a built-in network ({', '.join(NETWORKS)}), a .csv layer list, an .onnx model or a .py file of tasks"
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 LISTED_OPTIONS = ("batch", "dtype", "layout", "sequence")
-SINGLE_OPTIONS = ("precision", "weight_bits", "group", "fused", "cache_length", "samples")
+SINGLE_OPTIONS = ("precision", "weight_bits", "group", "fused", "cache_length")
 FLAGS = {"shapes": "shape", "samples": "sample"}
-MODEL_OPTIONS = ("precision", "weight_bits", "group", "cache_length", "samples")
+MODEL_OPTIONS = ("precision", "weight_bits", "group", "cache_length")
 MAX_COMBINATIONS = 256
 
 
@@ -100,14 +100,14 @@ def parse_named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, integers(shape, ranges=True)
 
 
-def read_sample(path: str) -> dict[str, Any]:
+def _read_sample(path: str) -> dict[str, Any]:
     try:
         with user_path("the sample", path).open("rb") as file, NpzFile(file) as arrays:
             return dict(arrays)
     except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror or error}") from error
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
     except Exception as error:  # zipfile, zlib and NumPy each have their own
-        raise ValueError(f"{path} is not what numpy.savez(path, NAME=array, ...) writes: {error}") from error
+        raise InputError(f"{path} is not what numpy.savez(path, NAME=array, ...) writes: {error}") from error
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
@@ -151,7 +151,6 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         "--sample",
         dest="samples",
         action="append",
-        type=parsed_by(read_sample),
         metavar="FILE.npz",
         help="inputs of an ONNX model, by name: with --dtype, layers that overflow on them stay in float32, "
         "and the error is printed; may be repeated",
@@ -195,11 +194,7 @@ def runner_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def load_sources(sources: Sequence[str], arguments: argparse.Namespace, used: Container[str] = ()) -> TaskList:
     """Each option goes to the sources that it applies to, and must apply to some unless it is `used` elsewhere."""
     given = {name: getattr(arguments, name) for name in (*LISTED_OPTIONS, *SINGLE_OPTIONS)}
-    given = {
-        name: value
-        for name, value in (given | {"shapes": dict(arguments.shapes or ()) or None}).items()
-        if value is not None
-    }
+    given = {name: value for name, value in (given | _inputs(arguments)).items() if value is not None}
     for name in given:
         if name not in used and not any(name in source_options(source) for source in sources):
             flag = FLAGS.get(name, name.replace("_", "-"))
@@ -226,7 +221,12 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     if others:
         raise InputError("an exported model has one dtype, but --dtype lists several")
     given = {name: getattr(arguments, name) for name in MODEL_OPTIONS}
-    return given | {"dtype": dtype, "shapes": dict(arguments.shapes or ()) or None}
+    return given | {"dtype": dtype} | _inputs(arguments)
+
+
+def _inputs(arguments: argparse.Namespace) -> dict[str, Any]:
+    samples = list(map(_read_sample, arguments.samples or ()))
+    return {"shapes": dict(arguments.shapes or ()) or None, "samples": samples or None}
 
 
 def _combinations(source: str, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
