@@ -43,7 +43,7 @@ def profile(arguments: argparse.Namespace) -> int:
     from gputune.tools.profile.subject import Run
 
     _refuse_idle(arguments, is_export := user_path("the model", arguments.source).is_dir())
-    given = (arguments.samples or [{}])[0]
+    given = (options.model_options(arguments)["samples"] or [{}])[0]
     subject = _subject(arguments, is_export, dict(arguments.shapes or ()) | {k: v.shape for k, v in given.items()})
     gpu, found, whole = subject.loader.gpu, None, None
     inputs = subject.inputs(given, whole_number("--seed", arguments.seed, 0))
