@@ -99,6 +99,14 @@ def test_positions_and_angles_keep_their_precision(tmp_path):
     matches(path, {"x": normal(3, 8), "at": np.array([[2049], [70001], [9999]])})
 
 
+def test_a_sampling_grid_stays_in_float32(tmp_path):
+    net = Builder(x=[1, 4, 2, 30], transform=[1, 3, 2])
+    grid = net.Reshape(net.MatMul(net.random(1, 12, 3), "transform"), [1, 3, 4, 2])
+    sampled = net.GridSample(net.Conv("x", net.random(4, 4, 1, 1)), grid)
+    path = net.save(tmp_path / "m.onnx", net.Conv(sampled, net.random(4, 4, 1, 1)))
+    assert dtypes(path) == ["float16", "float32", "float16"]
+
+
 @pytest.mark.parametrize(
     ("factors", "wanted"),
     [
