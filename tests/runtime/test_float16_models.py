@@ -104,7 +104,7 @@ def test_a_sampling_grid_stays_in_float32(tmp_path):
     grid = net.Reshape(net.MatMul(net.random(1, 12, 3), "transform"), [1, 3, 4, 2])
     sampled = net.GridSample(net.Conv("x", net.random(4, 4, 1, 1)), grid)
     path = net.save(tmp_path / "m.onnx", net.Conv(sampled, net.random(4, 4, 1, 1)))
-    assert dtypes(path) == ["float16", "float32", "float16"]
+    assert dtypes(path) == ["float32", "float16", "float16"]
 
 
 @pytest.mark.parametrize(
