@@ -73,9 +73,9 @@ CHAINS: dict[str, tuple[tuple[int, ...], Chain]] = {
     "depth to space": ((1, 256, 128, 128), lambda net, w: net.DepthToSpace("x", blocksize=2, mode="CRD")),
     "one long sum": ((1, 2**23), lambda net, w: net.ReduceL2("x", axes=[1])),
     "columns": ((8192, 768), lambda net, w: net.ReduceMean("x", axes=[0])),
-    "channels last mean": (
+    "channels last norm": (
         (1, 128, 128, 256),
-        lambda net, w: net.ReduceMean(net.Transpose("x", perm=FIRST), axes=[2, 3]),
+        lambda net, w: net.ReduceL2(net.Transpose("x", perm=FIRST), axes=[2, 3]),
     ),
     # Nothing was designed for the rest.
     "heads of 40": ((2, 4096, 8, 40), heads),

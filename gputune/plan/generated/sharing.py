@@ -65,14 +65,15 @@ def _in_packs(tensor: Tensor, code: Code, result: str, heavy: set[str], read_ite
     columns = _turning_stride(code, tensor.count, heavy)
     across, down = _run(tensor.count if columns is None else columns, widest), 1
     if columns is None:
-        if across == 1:
-            return None
         start, steps = ALONG_A_ROW.format(threads=THREADS, across=across), run_of(across)
+        # Elements that are read one by one are better left to neighbouring threads.
+        loads = _heavy_loads(Lanes(code), steps, heavy)
+        if across == 1 or any(load and not any(is_step(step, 1) for step in load.values()) for load in loads):
+            return None
         count, per_block = tensor.count, THREADS * across
     else:
         rows = tensor.count // columns
         down = _run(rows, min(WIDEST // read_itemsize, MOST_LANES // across, max(2, most // across // FEWEST_THREADS)))
-        # Rows that are read one by one are better left to neighbouring threads.
         while across > 1 and down > 1 and not _is_read_in_packs(code, run_of(down, columns), heavy):
             down //= 2
         wide = min(32, LINE // (1 if down > 1 else 2) // (across * itemsize))
@@ -103,8 +104,12 @@ def _run(size: Dim, most: int) -> int:
     return next(1 << power for power in reversed(range(max(1, most).bit_length())) if divides(1 << power, size))
 
 
+def _heavy_loads(lanes: Lanes, own: Steps, heavy: set[str]) -> list[Steps]:
+    return [steps for name, steps in lanes.follow(own).loads if name in heavy]
+
+
 def _is_read_in_packs(code: Code, steps: Steps, heavy: set[str]) -> bool:
-    loads = (found for name, found in Lanes(code).follow(steps).loads if name in heavy)
+    loads = _heavy_loads(Lanes(code), steps, heavy)
     return any(all(is_step(found.get(bit), 2**bit) for bit in steps) for found in loads)
 
 
@@ -112,7 +117,7 @@ def _turning_stride(code: Code, count: Dim, heavy: set[str]) -> Dim | None:
     """Where neighbouring results read far apart: the distance between those that read neighbouring elements."""
 
     def steps(stride: Dim) -> list[Dim | None]:
-        return [each.get(0, 0) for name, each in Lanes(code, span=1).follow({0: stride}).loads if name in heavy]
+        return [each.get(0, 0) for each in _heavy_loads(Lanes(code, span=1), {0: stride}, heavy)]
 
     apart = [step is not None and hinted(step) > 1 for step in steps(1)]
     strides = {formula(each.below): each.below for each in code.origins.values() if isinstance(each, Digit)}
