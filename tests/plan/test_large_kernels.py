@@ -99,6 +99,6 @@ def test_the_check_on_first_use_finds_a_fault_in_a_pack(name, standin, tmp_path)
     shape, dtype, chain, _ = CASES[name]
     net = Builder(x=shape)
     path = net.save(tmp_path / "m.onnx", chain(net), x=dtype)
-    new_model(standin, "v100", ("T(words[i * BITS / 32] >>", "T(words[i == 3 ? 0 : i * BITS / 32] >>"))
+    new_model(standin, "v100", (">> (i * BITS % 32) & MASK", "& MASK"))
     with pytest.raises(gt.Error, match="no kernel is left for generated_"):
         gt.load(runner="cuda").model(path)

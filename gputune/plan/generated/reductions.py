@@ -38,7 +38,7 @@ def reduced(x: Tensor, axes: Collection[int], combine: str) -> Tensor:
     require_kind(x, "float", "int", "bool")
     taken = [axis for axis in sorted(axes) if x.shape[axis] != 1]
     length = hinted(math.prod(x.shape[axis] for axis in taken))
-    if not taken or 0 in x.shape or (hinted(x.count) < 2 * LARGE and length < LONG):
+    if not taken or (hinted(x.count) < 2 * LARGE and length < LONG) or 0 in x.shape:
         return _at_once(x, axes, combine)
     # What is computed from a turned tensor is reduced in the order of its memory.
     if order := next((part.order for part in parts(x) if part.storage and part.shape == x.shape), None):
