@@ -115,6 +115,11 @@ def test_padding_stays_out_of_real_results(tmp_path):
     rows = net.GatherND("x", places)
     ones = net.ConstantOfShape(net.Shape(rows), value=onnx.numpy_helper.from_array(np.float32([1])))
     whole = net.ReduceSum(ones), net.ReduceMin(rows, axes=[0]), net.ScatterND("x", places, net.Softmax(rows))
+    count = net.Shape(rows, end=1)
+    whole += (
+        net.Mul(net.Slice("x", [0], count), rows),
+        net.Cast(net.Range(np.int64(0), net.Squeeze(count), np.int64(1)), to=1),
+    )
     joined = net.Concat(net.Reshape(net.Slice(rows, [1], [3], [0]), [-1]), flat(net, *whole), axis=0)
     path = net.save(tmp_path / "m.onnx", joined, net.Div(np.int64(60), net.Add(places, np.int64(-8))))
     x = normal(9, 4)
@@ -134,13 +139,15 @@ def test_padding_stays_out_of_real_results(tmp_path):
         lambda net, rows: net.CumSum(rows, np.int64(0)),
         lambda net, rows: net.Squeeze(rows),
         lambda net, rows: net.Size(rows),
+        lambda net, rows: net.Shape(net.Relu(net.Tile(rows, [2, 1]))),
         lambda net, rows: net.CumSum(net.ConstantOfShape(net.Shape(rows)), np.int64(0), reverse=1),
     ],
 )
 def test_what_would_mix_padding_in_is_refused(mixing, tmp_path):
     net = Builder(x=[9, 4], mask=[9])
     path = net.save(tmp_path / "m.onnx", mixing(net, net.Compress("x", "mask", axis=0)), mask="bool")
-    assert any("the data" in node.note for node in read_graph(path).nodes)
+    with pytest.raises(gt.Error, match="cannot run node .* the data"):
+        gt.load(None, "offline").model(path)
 
 
 @pytest.mark.long

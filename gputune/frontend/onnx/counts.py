@@ -7,7 +7,7 @@ import numpy as np
 
 from gputune.frontend.onnx import size_arithmetic
 from gputune.frontend.onnx.expansions.call import Counted
-from gputune.frontend.onnx.padding import Length, largest
+from gputune.frontend.onnx.padding import Length, largest, real_length
 from gputune.graph import constants
 from gputune.graph.builder import Builder
 from gputune.graph.ir import Node, Value
@@ -30,8 +30,7 @@ class Counts:
 
     def as_data(self, sizes: Sequence[Any]) -> str:
         to = self._to
-        numbers = (size.name if isinstance(size, Length) else to.scalar(size) for size in sizes)
-        return to.emit("Concat", *(to.reshaped(each, [1]) for each in numbers), axis=0)
+        return to.emit("Concat", *(to.reshaped(real_length(to, size), [1]) for size in sizes), axis=0)
 
     def moved(self, node: Node, operands: Sequence[Any]) -> Any:
         """The sizes that the node gives, if it only rearranges known ones."""

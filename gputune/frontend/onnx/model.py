@@ -15,7 +15,8 @@ from gputune.frontend.onnx.decoder import TOKENS, Decoder, DecoderSizes, caches_
 from gputune.frontend.onnx.expansions import EXPANSIONS
 from gputune.frontend.onnx.file import blaming, opset_of, read_model
 from gputune.frontend.onnx.inlining import names_read
-from gputune.frontend.onnx.lowering import LOWERED, Lowering, has_function, is_foldable, op_of
+from gputune.frontend.onnx.lowering import LOWERED, is_foldable, op_of
+from gputune.frontend.onnx.reader import Reader, has_function
 from gputune.frontend.onnx.structure import subgraphs
 from gputune.graph.ir import Graph, Value
 from gputune.graph.operators import Dims, replaced
@@ -121,7 +122,7 @@ class OnnxModel:
         return shapes
 
     def graph(self, shapes: Mapping[str, Dims], scope: Scope) -> Graph:
-        lowering = Lowering(self.proto, scope)
+        lowering = Reader(self.proto, scope)
         for name, shape in shapes.items():
             with blaming(f"{self.path}: input {name!r}"):
                 lowering.graph.values[name] = Value(shape, lowering.value_of(self.inputs[name]).dtype)

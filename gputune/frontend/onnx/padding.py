@@ -13,8 +13,10 @@ import numpy as np
 from gputune.core.symbols import Dim, divides, same
 from gputune.frontend.onnx.expansions.call import Call, Counted, Result, Unsupported
 from gputune.frontend.onnx.expansions.selection import chosen
+from gputune.graph.builder import Builder
 from gputune.graph.operators import POINTWISE, REDUCTIONS, SHAPES, Dims, axis_of
 
+TAKING_LENGTHS = ("shape", "ends", "limit")  # the settings that may be real lengths
 MIXES = "it works along an axis whose length depends on the data"
 TWO_AXES = "it has two axes whose lengths depend on the data"
 
@@ -32,6 +34,10 @@ class Length:
 
 def largest(shape: Sequence[Any]) -> Dims:
     return tuple(size.most if isinstance(size, Length) else size for size in shape)
+
+
+def real_length(to: Builder, size: Any) -> str:
+    return size.name if isinstance(size, Length) else to.scalar(size)
 
 
 def counted_axis(shape: Sequence[Any]) -> int | None:
@@ -162,15 +168,24 @@ def _reshape(p: Padded) -> Sequence[Result]:
 
 
 def _slice(p: Padded) -> Sequence[Result]:
-    x, axis, starts = p.shapes[0], p.axis(), p.get("starts")
-    axes = [axis_of(at, len(x)) for at in p.get("axes", range(len(starts)))]
+    to, x, ends = p.to, p.shapes[0], p.get("ends")
+    axes = [axis_of(at, len(x)) for at in p.get("axes", range(len(ends)))]
+    axis = p.axis() if (own := counted_axis(ends)) is None else axes[own]
     if axis is None or axis not in axes:
         return _apart(p)
+    if p.axis() not in (None, axis):
+        raise Unsupported(TWO_AXES)
     start, end, step = (p.get(key, [1] * len(axes))[axes.index(axis)] for key in ("starts", "ends", "steps"))
-    if start < 0 or end < 0 or step != 1:
+    if start < 0 or (own is None and end < 0) or step != 1:
         raise Unsupported("along an axis whose length depends on the data, it must count from the start in steps of 1")
-    rest = p.to.emit("Sub", p.to.emit("Min", x[axis].name, p.to.scalar(end)), p.to.scalar(start))
-    return p.along(axis, p.to.emit("Max", rest, p.to.scalar(0)))
+    rest = to.emit("Sub", to.emit("Min", real_length(to, x[axis]), real_length(to, end)), to.scalar(start))
+    return p.along(axis, to.emit("Max", rest, to.scalar(0)))
+
+
+def _range(p: Padded) -> Sequence[Result]:
+    if (p.get("start"), p.get("delta")) != (0, 1):
+        raise Unsupported("up to a length that depends on the data, it must count from 0 in steps of 1")
+    return p.along(0, p.get("limit").name)
 
 
 def _concat(p: Padded) -> Sequence[Result]:
@@ -179,11 +194,8 @@ def _concat(p: Padded) -> Sequence[Result]:
         return _apart(p)
     if not axes <= {axis, None}:
         raise Unsupported(MIXES)
-    sizes = (shape[axis] for shape in p.shapes)
-    lengths = [size if isinstance(size, Length) else Length(to.scalar(size), size) for size in sizes]
-    places, count = chosen(
-        to, to.emit("Concat", *(to.test("Less", to.counting(n.most), n.name) for n in lengths), axis=0)
-    )
+    flags = (to.test("Less", to.counting(largest(shape)[axis]), real_length(to, shape[axis])) for shape in p.shapes)
+    places, count = chosen(to, to.emit("Concat", *flags, axis=0))
     return [Counted(to.emit("Gather", to.emit("Concat", *p.inputs, axis=axis), places, axis=axis), axis, count)]
 
 
@@ -263,6 +275,7 @@ RULES: dict[str, Callable[[Padded], Sequence[Result]]] = {
     **dict.fromkeys(("Div", "Mod"), _divide),
     **dict.fromkeys(("NonZero", "NonMaxSuppression"), _select),
     "Concat": _concat,
+    "Range": _range,
     "RoiAlign": _roi_align,
     "ScatterND": _scatter,
     "Slice": _slice,
