@@ -146,7 +146,7 @@ def test_padding_stays_out_of_real_results(tmp_path):
 def test_what_would_mix_padding_in_is_refused(mixing, tmp_path):
     net = Builder(x=[9, 4], mask=[9])
     path = net.save(tmp_path / "m.onnx", mixing(net, net.Compress("x", "mask", axis=0)), mask="bool")
-    with pytest.raises(gt.Error, match="cannot run node .* the data"):
+    with pytest.raises(gt.Error, match=r"cannot run node .* the data"):
         gt.load(None, "offline").model(path)
 
 

@@ -246,7 +246,7 @@ def test_onnxs_own_attention_and_rms_norm_run_whatever_the_files_hold(tmp_path):
     for lib in (gt.load(None, "offline"), gt.load(ROOT / "tests/data/format1/export", "offline")):
         assert_runs(lib.model(path), path, x=normal(2, 5, 16), y=normal(2, 7, 8))
     path = net.save(path, net.Attention("x", "x", "x", q_num_heads=4, kv_num_heads=4, softcap=2.0))
-    assert "attention" not in [workload.op for workload in workloads(path)]  # ONNX's function computes it
+    assert [workload.op for workload in workloads(path)].count("matmul") == 2  # ONNX's function computes it
 
 
 def centred(x):

@@ -40,9 +40,7 @@ def test_a_quotient_of_a_size_is_a_size(tmp_path, plans):
 
 def test_a_size_that_kernels_cannot_read_is_compiled_for_each_value(tmp_path, caplog):
     net = Builder(x=[1, 2, "height", 3])
-    path = net.save(
-        tmp_path / "m.onnx", net.Resize("x", "", np.float32([1, 1, 2, 1]), mode="cubic", exclude_outside=1)
-    )
+    path = net.save(tmp_path / "m.onnx", net.Resize("x", "", np.float32([1, 1, 2, 1]), mode="cubic", exclude_outside=1))
     model = gt.load(None, "offline").model(path, {"x": (1, 2, gt.Range(2, 60), 3)})
     assert_matches(model, path, (1, 2, 60, 3), (1, 2, 7, 3))
     assert "compiled when it first runs" in caplog.text and "one value of height" in caplog.text

@@ -18,7 +18,7 @@ def names_read(node: Any) -> Iterator[str]:
 def function_opset(op: str, opset: int) -> int | None:
     """That of the operator's function which is nearest to this one. None if ONNX defines none."""
     defs = import_onnx().defs
-    if not defs.has(op, opset):
+    if not defs.has(op, opset := min(max(opset, 0), defs.onnx_opset_version())):
         return None
     schema = defs.get_schema(op, opset)
     versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
