@@ -51,14 +51,14 @@ def test_onnx_forms(shape, chain, expected, runner, tmp_path):
     assert_matches(gt.load(None, runner).model(path), path, 5 + net.random(*shape))
 
 
-def test_it_is_two_launches_at_any_size(tmp_path, plans):
+def test_it_is_at_most_two_launches_at_any_size(tmp_path, plans):
     net = Builder(x=["batch", 24, "height", "width"])
     path = net.save(tmp_path / "m.onnx", exported(net, "x"))
     shapes = {"x": (gt.Range(2, 3), 24, gt.Range(3, 8), gt.Range(3, 7))}
     model = gt.load(None, "offline").model(path, shapes=shapes)
     for batch, height, width in ((2, 3, 3), (3, 8, 7)):
         assert_matches(model, path, net.random(batch, 24, height, width))
-        assert len(list(plans[0].launches((batch, height, width)))) == 2
+        assert len(list(plans[0].launches((batch, height, width)))) <= 2
 
 
 def test_pytorch_forms(tmp_path):

@@ -1,5 +1,6 @@
 // Group norm with a gain, an offset and an activation. SPAN groups of an image form a slab, which CHUNKS blocks share.
 // The first launch finds each block's moments. In the second, each block merges those, and writes its share.
+// A block that has a whole slab does both in one launch.
 #include "cores/common.cuh"
 
 // A slab is rows of COLUMNS vectors. In NHWC a row is a pixel; in NCHW the slab is one group, and a row is one vector.
@@ -59,6 +60,7 @@ struct Share {
 
     DEVICE bool has(int item) const { return row + item * ROWS < rows; }
     DEVICE index_t offset(int item) const { return start + (row + item * ROWS) * STRIDE + column * VEC; }
+    DEVICE index_t moments_of(int group) const { return (slab * SPAN + group) * CHUNKS; }
     DEVICE int group_of(int slot) const { return IS_NHWC ? (column * SLOTS + slot) / GROUP_SLOTS : 0; }
     DEVICE Single first_value(const scalar_t* x, int slot) const { return load<Single>(x + start + group_of(slot) * GROUP); }
 
@@ -67,9 +69,8 @@ struct Share {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-ENTRY(_moments)(const scalar_t* __restrict__ x, Moments* __restrict__ moments SIZE_PARAMS) {
-    Share share{PIXELS_NOW};
+template <class Finish>
+DEVICE void find_moments(Share share, const scalar_t* __restrict__ x, Finish finish) {
     Vector xs[ITEMS];
     share.read(xs, x);
     // A thread sums around its own first value.
@@ -99,12 +100,23 @@ ENTRY(_moments)(const scalar_t* __restrict__ x, Moments* __restrict__ moments SI
     __syncthreads();
     merge_groups<ROWS * GROUP_SLOTS>(
         [&](int group, int at) { return smem + (at / GROUP_SLOTS * SPAN + group) * GROUP_SLOTS + at % GROUP_SLOTS; },
-        [&](int group, Moments all) { store(moments + (share.slab * SPAN + group) * CHUNKS + share.chunk, all); });
+        finish);
 }
+
+#if !IS_WHOLE
+extern "C" __global__ void __launch_bounds__(THREADS)
+ENTRY(_moments)(const scalar_t* __restrict__ x, Moments* __restrict__ moments SIZE_PARAMS) {
+    const Share share{PIXELS_NOW};
+    find_moments(share, x, [&](int group, Moments all) { store(moments + share.moments_of(group) + share.chunk, all); });
+}
+#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, const scalar_t* __restrict__ bias,
-        const Moments* __restrict__ moments, scalar_t* __restrict__ y SIZE_PARAMS) {
+#if !IS_WHOLE
+        const Moments* __restrict__ moments,
+#endif
+        scalar_t* __restrict__ y SIZE_PARAMS) {
     Share share{PIXELS_NOW};
     Vector xs[ITEMS];
     share.read(xs, x);
@@ -113,13 +125,16 @@ ENTRY()(const scalar_t* __restrict__ x, const scalar_t* __restrict__ w, const sc
     Single firsts[SLOTS];
     UNROLL for (int slot = 0; slot < SLOTS; ++slot) firsts[slot] = share.first_value(x, slot);
 
-    float2* smem = reinterpret_cast<float2*>(dynamic_shared());
-    merge_groups<CHUNKS>(
-        [&](int group, int at) { return moments + (share.slab * SPAN + group) * CHUNKS + at; },
-        [&](int group, Moments all) {
-            const float variance = all.squares / all.count;
-            store(smem + group, make_float2(all.mean, rsqrtf((variance < 0.0f ? 0.0f : variance) + EPS)));
-        });
+    float2* smem = reinterpret_cast<float2*>(dynamic_shared() + IS_WHOLE * THREADS * SLOTS * sizeof(Moments));
+    const auto publish = [&](int group, Moments all) {
+        const float variance = all.squares / all.count;
+        store(smem + group, make_float2(all.mean, rsqrtf((variance < 0.0f ? 0.0f : variance) + EPS)));
+    };
+#if IS_WHOLE
+    find_moments(share, x, publish);
+#else
+    merge_groups<CHUNKS>([&](int group, int at) { return moments + share.moments_of(group) + at; }, publish);
+#endif
     __syncthreads();
     float2 statistics[SLOTS];  // the mean, and the scale
     UNROLL for (int slot = 0; slot < SLOTS; ++slot) statistics[slot] = load<float2>(smem + share.group_of(slot));

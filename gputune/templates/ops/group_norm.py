@@ -200,7 +200,7 @@ class Slabs(Variant):
     def rules(self) -> list[Rule]:
         return [
             lambda span, threads: self._columns(span) <= threads,
-            lambda span, threads: self._shared_bytes(span, threads) <= 48 * 1024,
+            lambda span, threads: self._shared_bytes(span, threads) + 8 * span <= 48 * 1024,
         ]
 
     def pruning(self) -> list[Rule]:
@@ -219,8 +219,11 @@ class Slabs(Variant):
     def default(self) -> Config | None:
         return self.fastest(combinations({**self.knobs(), "items": (4,)}, self.rules() + self.pruning()))
 
+    def plainest(self) -> Config | None:
+        return (default := self.default()) and default | {"chunks": 1}
+
     def probes(self) -> list[Config]:
-        return [{"span": 1, "threads": 512, "items": 2, "chunks": 3}]
+        return [{"span": 1, "threads": 512, "items": 2, "chunks": chunks} for chunks in (1, 3)]
 
     def render(self, config: Config) -> Kernel:
         norm, span, threads = self.workload, config["span"], config["threads"]
@@ -229,6 +232,8 @@ class Slabs(Variant):
             Launch(f"{norm.name}_moments", grid, (threads,), ("x", "moments"), shared),
             Launch(norm.name, grid, (threads,), ("x", "w", "bias", "moments", "y"), 8 * span),
         ]
+        if is_whole := config["chunks"] == 1:
+            launches = [Launch(norm.name, grid, (threads,), tuple(norm.shapes), shared + 8 * span)]
         moments = Buffer("moments", "float32", (norm.input[0], norm.groups, config["chunks"], 4), "scratch")
         kernel = build_kernel(
             norm,
@@ -236,7 +241,8 @@ class Slabs(Variant):
             launches,
             sizes={"channels": norm.channels, "groups": norm.groups, "pixels": norm.pixels},
             knobs=config | {"vec": self._vec(span), "team": self._team(span, threads)},
-            extra_buffers=[moments],
+            switches={"is_whole": is_whole},
+            extra_buffers=[] if is_whole else [moments],
             reach=math.prod(norm.input) + 2 * config["chunks"] * config["items"] * threads * norm.channels,
         )
         # An activation's exact division would branch for each element.
@@ -275,7 +281,11 @@ class Slabs(Variant):
             load_store_cycles=2 * vectors * passes,
             tail_cycles=L2_CYCLES * ceil_div(chunks, 8 * team),
         )
-        return [moments, writing]
+        if chunks > 1:
+            return [moments, writing]
+        added = ("memory_bytes", "cache_bytes", "fmas", "instructions", "load_store_cycles", "trips", "barriers")
+        both = {name: getattr(moments, name) + getattr(writing, name) for name in added}
+        return [replace(moments, **both, registers=moments.registers + 4 * items)]
 
     def _vec(self, span: int) -> int:
         norm = self.workload
