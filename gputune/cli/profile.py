@@ -104,7 +104,7 @@ def _subject(arguments: argparse.Namespace, is_export: bool, shapes: Mapping[str
     loader, given = gputune.load(records, arguments.runner, arguments.target)._loader, options.model_options(arguments)
     chosen = Options.checked(given["precision"], given["weight_bits"], given["group"])
     samples = given["samples"] if given["dtype"] not in (None, "float32") else None
-    network = OnnxNetwork(arguments.source, chosen, given["cache_length"], given["dtype"], samples)
+    network = OnnxNetwork(arguments.source, chosen, given["cache_length"], given["dtype"], samples, given["shapes"])
     return Subject.of_file(loader, network, shapes, runs=bool(loader.gpu or arguments.compare))
 
 
