@@ -84,7 +84,12 @@ class Model:
                 execution = self._other(self._network, wide)
                 if (sizes := sizes_of(execution.plan, shapes)) is not None:
                     return execution, sizes
-        return self._other(self._network, given), ()
+        try:
+            return self._other(self._network, given), ()
+        except InputError as error:
+            if self._first and self._first.plan.multiples:
+                raise InputError(f"{error}. The model was loaded for {self._first.plan.describe_inputs()}") from error
+            raise
 
     def _other(self, network: "OnnxNetwork", shapes: Mapping[str, Shape]) -> Execution:
         known = self._others.pop(key := tuple(shapes.values()), None)

@@ -102,3 +102,12 @@ def test_a_u_net_is_exported_for_the_sizes_at_which_its_parts_join(tmp_path):
         model.run({"x": normal(1, 2, 30, 10)})
     done = in_c.start(folder, *in_c.write_inputs(inputs, tmp_path), "size2=30", "size3=10")
     assert done.returncode and "size2 is 30, but the model takes only multiples of 4" in done.stderr
+
+
+@pytest.mark.long
+def test_a_file_that_is_run_at_another_size_names_the_multiple(tmp_path):
+    nodes = [make_node("MaxPool", ["x"], ["small"], kernel_shape=[4], strides=[4])]
+    nodes += [make_node("Resize", ["small", "", "scales"], ["large"]), make_node("Add", ["x", "large"], ["y"])]
+    path = saved(tmp_path, nodes, shape := (1, 2, Range(8, 400)), scales=np.float32([1, 1, 4]))
+    with pytest.raises(gt.Error, match="in multiples of 4"):
+        gt.load(None, "offline").model(path, {"x": shape}).run({"x": normal(1, 2, 30)})
