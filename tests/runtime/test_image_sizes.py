@@ -111,3 +111,20 @@ def test_a_file_that_is_run_at_another_size_names_the_multiple(tmp_path):
     path = saved(tmp_path, nodes, shape := (1, 2, Range(8, 400)), scales=np.float32([1, 1, 4]))
     with pytest.raises(gt.Error, match="in multiples of 4"):
         gt.load(None, "offline").model(path, {"x": shape}).run({"x": normal(1, 2, 30)})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("op", "factor", "rounding"), [("Mul", 1.5, "Floor"), ("Div", 3, "Ceil"), ("Mul", 0.7, "Identity")]
+)
+def test_sizes_may_be_scaled_in_floats_and_rounded(op, factor, rounding, tmp_path, plans):
+    nodes = [
+        make_node("Shape", ["x"], ["shape"]),
+        make_node("Cast", ["shape"], ["floats"], to=onnx.TensorProto.FLOAT),
+        make_node(op, ["floats", "factors"], ["scaled"]),
+        make_node("Cast", ["scaled"], ["again"], to=onnx.TensorProto.FLOAT),
+        make_node(rounding, ["again"], ["whole"]),
+        make_node("Cast", ["whole"], ["sizes"], to=onnx.TensorProto.INT64),
+        make_node("Resize", ["x", "", "", "sizes"], ["y"], mode="linear"),
+    ]
+    agrees(saved(tmp_path, nodes, IMAGE, factors=np.float32([1, 1, factor, factor])), IMAGE, SIZES, plans)

@@ -54,6 +54,7 @@ class Lowering(Builder):
         self.aliases = self.graph.aliases
         self.symbolic: dict[str, Any] = {}  # the small tensors whose numbers are expressions
         self.following: dict[str, set[Dim]] = {}  # for each value that depends on no data, the sizes that it follows
+        self._scalings: dict[str, size_arithmetic.Scaled] = {}
         self._caches: dict[str, tuple[str, str, Dim]] = {}  # for a past: its cache, and the start and count of new rows
         self.declared = {value.name: value.type for value in (*proto.graph.value_info, *proto.graph.output)}
         self.read = {name for node in proto.graph.node for name in (*node.input, *inlining.names_read(node))}
@@ -175,7 +176,16 @@ class Lowering(Builder):
     def _size_arithmetic(self, node: Node, result: Value) -> Any:
         operands = list(map(self._numbers, node.inputs))
         is_known = all(each is not None for name, each in zip(node.inputs, operands, strict=True) if name)
-        return size_arithmetic.computed(node, result, operands) if is_known else None
+        if is_known and (sizes := size_arithmetic.computed(node, result, operands)) is not None:
+            return sizes
+        if is_known and (scaled := size_arithmetic.Scaled.of(node, result, operands)):
+            self._scalings[node.outputs[0]] = scaled
+        elif node.op in ("Floor", "Ceil", "Cast") and (scaled := self._scalings.get(node.inputs[0])):
+            if node.op != "Cast" or result.dtype in ("int32", "int64"):
+                return scaled.rounded(up=node.op == "Ceil")
+            if result.dtype == scaled.factors.dtype.name:
+                self._scalings[node.outputs[0]] = scaled
+        return None
 
     def _with_settings(self, node: Node) -> Node:
         """A copy whose settings are attributes, whichever way the model gave them."""

@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from gputune.graph.operators import ON_SIZES
 
 # The whole numbers that each type holds exactly lie below these.
 EXACT = {"bool": 2, "int32": 2**31, "int64": 2**63, "float32": 2**24, "float64": 2**53}
+FINEST = 1024  # the largest denominator of a size's factor
 
 
 def _quotient(a: Dim, b: Dim) -> Dim:
@@ -50,6 +52,39 @@ def computed(node: Node, result: Value, inputs: Sequence[Any]) -> Any:
     flat = [bool(size) if result.dtype == "bool" else size for size in np.array(sizes, object).flat]
     is_exact = all(abs(end) < EXACT[result.dtype] for size in flat for end in ends(size))
     return np.array(flat, object).reshape(result.shape) if is_exact else None
+
+
+class Scaled(NamedTuple):
+    """Sizes times or over constants, in floats, as in `int(height * 0.5)`. Once rounded, they are sizes again."""
+
+    divides: bool
+    sizes: Any
+    factors: Any
+
+    @classmethod
+    def of(cls, node: Node, result: Value, inputs: Sequence[Any]) -> "Scaled | None":
+        if node.op not in ("Mul", "Div") or result.dtype not in ("float32", "float64"):
+            return None
+        sizes, factors = inputs[::-1] if node.op == "Mul" and inputs[0].dtype != object else inputs
+        if sizes.dtype != object or factors.dtype == object or max(sizes.size, factors.size) > MAX_RANK:
+            return None
+        is_usual = ((factors > 1 / FINEST) & (factors < FINEST)).all()
+        return cls(node.op == "Div", *np.broadcast_arrays(sizes, factors)) if is_usual else None
+
+    def rounded(self, up: bool) -> Any:
+        """None unless a fraction gives what the floats do, at every size."""
+        results = []
+        for size, factor in zip(self.sizes.flat, self.factors.flat, strict=True):
+            (low, high), ratio = ends(size), Fraction(float(factor)).limit_denominator(FINEST)
+            top, bottom = ratio.as_integer_ratio()[:: -1 if self.divides else 1]
+            if low < 0 or max(high, high * top // bottom) >= EXACT["float32"]:
+                return None
+            every, extra = np.arange(low, high + 1), (bottom - 1) * up
+            floats = (np.divide if self.divides else np.multiply)(every.astype(factor.dtype), factor)
+            if not np.array_equal(np.ceil(floats) if up else np.floor(floats), (every * top + extra) // bottom):
+                return None
+            results.append((size * top + extra) // bottom)
+        return np.array(results, object).reshape(self.sizes.shape)
 
 
 def _is_whole(number: Any) -> bool:
