@@ -1,7 +1,7 @@
 """On a GPU: ResNet-50 or BERT-base's encoder at batch 1, from a float32 ONNX file to a float16 export that runs from C.
 
-Prints its seconds and those of PyTorch in float16, under a CUDA graph, as JSON. Needs gcc and cuda.h. Without the onnx
-package, the export is made from the float16 module, and so lacks the casts of its input and output.
+Prints its seconds and those of PyTorch in float16, under a CUDA graph, as JSON, and logs its profile. Needs gcc and
+cuda.h. Without the onnx package, the export is made from the float16 module, and so lacks the casts at its ends.
 """
 
 import argparse
@@ -49,6 +49,12 @@ def exported(module: Any, x: Any, expected: Any, records: Path, seconds: float, 
         options = {"example_inputs": x}
     gt.tune(gt.load_tasks(source, **options), records, time_limit=seconds, runner="cuda")
     gt.export(records, work / "export", model=source, **options)
+    compared = (
+        ["--compare", "--model", source] if "dtype" in options and importlib.util.find_spec("onnxruntime") else []
+    )
+    subprocess.run(
+        [sys.executable, "-m", "gputune", "profile", work / "export", *compared], stdout=sys.stderr, check=False
+    )
     return from_c(work / "export", work, x, expected)
 
 

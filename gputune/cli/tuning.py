@@ -100,8 +100,9 @@ def _export_options(arguments: argparse.Namespace) -> dict[str, Any]:
         return {}
     from gputune.library.planning import OnnxNetwork, Options
 
-    OnnxNetwork(models[0], Options({}, None), arguments.cache_length)
-    return {"model": models[0], **options.model_options(arguments)}
+    given = options.model_options(arguments)
+    OnnxNetwork(models[0], Options({}, None), arguments.cache_length, shapes=given["shapes"])
+    return {"model": models[0], **given}
 
 
 def list_tasks(arguments: argparse.Namespace) -> None:
