@@ -140,12 +140,14 @@ def test_a_models_layers_get_their_winners(tmp_path):
 
 def test_what_cannot_be_exported_is_named_and_nothing_is_written(records, cnn, tmp_path):
     net = Builder(x=[1, 2, "side", 8])
-    path = net.save(tmp_path / "net.onnx", net.Conv("x", net.random(2, 2, 3, 3)))
+    path = net.save(
+        tmp_path / "net.onnx", net.Resize("x", "", np.float32([1, 1, 2, 1]), mode="cubic", exclude_outside=1)
+    )
     net = Builder(opset=19, x=[2])
     text = net.save(tmp_path / "text.onnx", net.Equal("x", "x"), elements=onnx.TensorProto.STRING)
     for options, message in (
         ({"model": path}, "symbolic shape"),
-        ({"model": path, "shapes": {"x": (1, 2, gt.Range(8, 64), 8)}}, "ranges cannot be exported.*Conv"),
+        ({"model": path, "shapes": {"x": (1, 2, gt.Range(8, 64), 8)}}, "ranges cannot be exported.*Resize"),
         ({"model": path, "example_inputs": 1}, "for a PyTorch module"),
         ({"model": text}, "'x' is text"),
         ({"model": tmp_path / "absent.onnx"}, "absent.onnx"),
