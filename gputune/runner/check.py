@@ -3,6 +3,7 @@
 All of it runs on the device, and only a few counts come back. A case's arrays may lie there, or on the host.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 
@@ -100,7 +101,18 @@ class GuardedBuffers:
             return compare(self.device, arrays[self.kernel.output.name], self.case, tolerance)
         for name, expected in self.case.expected.items():
             (_compare_on_host if expected.dtype is not None else _compare)(self.device, arrays[name], expected, name)
+        if self.case.verify:
+            outputs = {b.name: self.device.download(arrays[b.name]) for b in self.kernel.with_role(*WRITTEN)}
+            if not self.case.expected and all(itertools.starmap(self._is_untouched, outputs.items())):
+                raise TrialError(Failure.UNWRITTEN, "it changes no array")
+            self.case.verify(outputs)
         return None
+
+    def _is_untouched(self, name: str, values: Array) -> bool:
+        if name in self.case.inputs:
+            return values.tobytes() == _on_host(self.device, self.case.inputs[name]).tobytes()
+        width = min(values.itemsize, 8)
+        return bool((values.view(f"u{width}") == UNWRITTEN.get(values.dtype.name, UNLIKELY) % 256**width).all())
 
 
 def check_kernel(

@@ -78,7 +78,7 @@ def check_on_host(tunable: Tunable, config: Config, timeout: float) -> str:
         for needed in [config] if tunable.has_reference else [config, tunable.witness]:
             if reason := why_not_on_host(tunable, needed, devices[0]):
                 return f"{UNCHECKED}: {reason}"
-    cases = cases_on(devices[0], subject)
+    cases = [case.at(config) for case in cases_on(devices[0], subject)]
     for device, case in zip(itertools.cycle(devices), cases * 2 if len(cases) == 1 else cases):
         allow(SETUP_SECONDS)
         launcher = device.load(kernel)
@@ -146,7 +146,7 @@ class Contender:
         allow(SETUP_SECONDS)
         launcher = gpu.load(kernel, candidate.binary.file(kernel))
         limit = policy.timeout + kernel.nbytes / SLOWEST_CHECK_BYTES + tunable.flops / SLOWEST_GPU_FLOPS
-        for case in cases:
+        for case in (shared.at(candidate.config) for shared in cases):
             self._tolerance = tunable.tolerance(candidate.config, case)
             self.buffers = check_within(limit, gpu, kernel, launcher, case, self._tolerance)
         arrays, kernel = self.buffers.arrays, self.buffers.kernel  # at the last case's sizes

@@ -43,7 +43,7 @@ def answered_by(
     launcher = device.load(kernel)
     for case in cases:
         limit = timeout + (tunable.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS
-        arrays = check_within(limit, device, kernel, launcher, case, (0, 0)).arrays
+        arrays = check_within(limit, device, kernel, launcher, case.at(config), (0, 0)).arrays
         answers = {b.name: np.array(device.download(arrays[b.name])) for b in kernel.with_role(*WRITTEN)}
         if _layout(kernel) != _layout(tunable.render(tunable.default())):
             raise TrialError(Failure.LAUNCH, "its outputs' names, types or shapes differ from the default config's")
@@ -66,8 +66,10 @@ def are_alike(ours: Outputs, theirs: Outputs) -> bool:
 
 def described(check: str, tunable: Tunable, config: Config) -> str:
     """With no reference, it names other configs that give the same output."""
-    if not isinstance(tunable, UserKernel) or tunable.has_reference:
+    if not isinstance(tunable, UserKernel):
         return check
+    if tunable.has_reference:
+        return check + ", with verify" * tunable.has_verify
     if others := [each for each in tunable.witnesses if each != config]:
         return f"{check}{AGAINST}{' and '.join(map(config_key, others[:2]))}"
     return f"{check}, with no other config to compare"

@@ -9,18 +9,22 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
+
 INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def text_of(value: Any, seen: set[int] | None = None) -> str:
-    """With the numbers that it captures. Arrays are left out, as they may be drawn anew in each run."""
+def text_of(value: Any, seen: set[int] | None = None, shapes: bool = False) -> str:
+    """With the numbers that it captures. Arrays may be drawn anew in each run, so at most their `shapes` count."""
     seen = set() if seen is None else seen
     if isinstance(value, numbers.Number | str):
         return str(value)
+    if shapes and isinstance(value, np.ndarray):
+        return f"{value.dtype}{value.shape}"
     if isinstance(value, tuple):
-        return repr([text_of(each, seen) for each in value])
+        return repr([text_of(each, seen, shapes) for each in value])
     if isinstance(value, functools.partial):
-        return text_of((value.func, value.args, tuple(value.keywords.items())), seen)
+        return text_of((value.func, value.args, tuple(value.keywords.items())), seen, shapes)
     function = getattr(value, "__func__", value)
     if not isinstance(function, FunctionType) or id(function) in seen:
         return ""
@@ -29,7 +33,13 @@ def text_of(value: Any, seen: set[int] | None = None) -> str:
     seen.add(id(function))
     named = [function.__globals__.get(name) for name in dict.fromkeys(_names(function.__code__))]
     captured = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
-    return _body(function.__code__) + text_of((*named, *captured, function.__defaults__), seen)
+    return _body(function.__code__) + text_of((*named, *captured, function.__defaults__), seen, shapes)
+
+
+def text_of_call(function: Any, shapes: bool = False) -> str:
+    """Also for an object with `__call__`, and the numbers among its members."""
+    members = tuple(getattr(function, "__dict__", {}).values())
+    return text_of(function, shapes=shapes) or text_of((type(function).__call__, members), shapes=shapes)
 
 
 def _is_filled(cell: Any) -> bool:

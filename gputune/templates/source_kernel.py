@@ -1,12 +1,13 @@
 """SourceKernel: a CUDA file as its author wrote it, with NumPy arguments."""
 
-import itertools
+import functools
 import math
 import numbers
 import random
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,14 @@ from gputune.core.kernel import CONSTANT, INOUT, USERS_FILE, Buffer, Kernel, Lau
 from gputune.core.macros import KNOBS, defines
 from gputune.core.space import Config, Space
 from gputune.core.versions import version
-from gputune.core.workload import Array
+from gputune.templates.arguments import Arguments, declaration, require_apart
 from gputune.templates.expected import Expected, as_buffer, is_all_nan, widened
-from gputune.templates.function_text import text_of
+from gputune.templates.function_text import text_of, text_of_call
 from gputune.templates.host_code import without_host_code
 from gputune.templates.tunable import Case
 from gputune.templates.user import Template, UserKernel
 from gputune.templates.user_source import Inliner, folders_of, line_mark, only_code, read_source, split_flags
+from gputune.templates.verify import run_verify, takes_config
 
 # As nvcc compiles: as C++17, with denormals, and with the mathematics that it includes by itself.
 FLAGS = ("--device-as-default-execution-space",)
@@ -39,8 +41,9 @@ Geometry = Callable[[Config], Any] | int | tuple[int, ...]
 class SourceKernel(Template):
     """A kernel in a file, whose knobs are macros. docs/own-kernels.md describes the arguments.
 
-    `arguments` has NumPy arrays and scalars by name, in the kernel's order. `reference` gets them, and gives the right
-    value of each array that the kernel writes.
+    `arguments` has NumPy arrays and scalars by name, in the kernel's order, or functions of the config that give them.
+    `reference` gets them, and gives the right value of each array that the kernel writes. `verify` gets those arrays
+    and the arguments, and says whether they are right.
     """
 
     def __init__(
@@ -53,13 +56,14 @@ class SourceKernel(Template):
         grid: Geometry,
         block: Geometry,
         reference: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        verify: Callable[..., Any] | None = None,
         include: Iterable[PathLike] = (),
-        constants: Mapping[str, Array] | None = None,
+        constants: Mapping[str, Any] | None = None,
         shared_bytes: Callable[[Config], int] | int = 0,
         default: Config | None = None,
         flags: Iterable[str] | None = (),
-        rtol: float | None = None,
-        atol: float | None = None,
+        rtol: float | Mapping[str, float] | None = None,
+        atol: float | Mapping[str, float] | None = None,
         flops: float = 0,
         bytes_moved: float = 0,
         name: str | None = None,
@@ -80,24 +84,33 @@ class SourceKernel(Template):
         self.default = _first_config(self.space) if default is None else default
         self.rtol, self.atol, self.flops, self.bytes_moved = rtol, atol, flops, bytes_moved  # type: ignore[assignment]
 
-        self._arrays, self._scalars = _split(arguments, constants or {})
-        self._args = tuple(arguments)
-        self._answers = None if reference is None else self._answered(reference, constants or {})
+        self.verify = verify
+        if verify is not None:
+            takes_config(verify)
+        self._verify_text = verify and text_of_call(verify)
         self._reference_text = reference and text_of(reference)
         self._geometry_text = tuple(map(text_of, self._geometry))
-        written = self._arrays if self._answers is None else self._answers
-        _require_apart({name: arguments[name] for name in self._args if name in self._arrays}, written)
-        roles = dict.fromkeys(written, INOUT) | dict.fromkeys(constants or (), CONSTANT)
-        stored = {name: as_buffer(array) for name, array in self._arrays.items()}
-        self._buffers = tuple(
-            Buffer(name, a.dtype.name, a.shape, roles.get(name, "input")) for name, a in stored.items()
+
+        given = self._arguments = Arguments(arguments, constants or {})
+        first = given.at(self.default)
+        arrays = [name for name in given.passed if isinstance(first[name], np.ndarray)]
+        self._answers = None if reference is None else self._answered(reference, first)
+        self._reference = reference if given.functions else None  # else no worker needs it
+        written = self._written(arrays)
+        require_apart(
+            {n: given.made(n, self.default) if n in given.functions else arguments[n] for n in arrays}, written
         )
-        self._values = tuple(Scalar.of(*item) for item in self._scalars.items())
+        self._roles = dict.fromkeys(written, INOUT) | dict.fromkeys(given.constants, CONSTANT)
+        self._fixed = {name: self._with_role(declaration(name, value)) for name, value in given.fixed.items()}
+        self._buffers, self._values = _by_kind(self._fixed.values())
 
         # One file at two sizes is two workloads, whose records lie side by side.
         self._layer = name or re.sub(r"\W+", "_", entry).strip("_")[:150]
         sizes = [each for each in self._values if "int" in each.dtype]
-        digest = digest_of((self._file, entry, [(b.dtype, b.shape) for b in self._buffers], sizes), 10)
+        # A function counts by its text, as what it gives for the default would change with the space.
+        functions = [(name, text_of_call(each, shapes=True)) for name, each in given.functions.items()]
+        self._function_texts = functions
+        digest = digest_of((self._file, entry, [(b.dtype, b.shape) for b in self._buffers], sizes, *functions), 10)
         self.name = identifier("a kernel's name", name or f"{self._layer}_{digest}")
         self._is_named = name is not None
         UserKernel.require_valid(self, "bytes_moved")
@@ -110,57 +123,100 @@ class SourceKernel(Template):
         # A knob that is a template's parameter is defined last, for the entry alone.
         early, late = ({k: v for k, v in config.items() if (k in self._parameters) == last} for last in (False, True))
         source = PREAMBLE + line_mark(1, KNOBS) + defines(early) + self._source + defines(late)
-        launch = Launch(self._entry, grid, block, self._args, shared_bytes)
-        return Kernel(source, self._buffers, (launch,), self._flags, values=self._values)
+        given = self._arguments
+        buffers, values = _by_kind(
+            self._fixed.get(name) or self._with_role(given.declared(name, config))
+            for name in (*given.passed, *given.constants)
+        )
+        launch = Launch(self._entry, grid, block, given.passed, shared_bytes)
+        return Kernel(source, buffers, (launch,), self._flags, values=values)
 
-    def _answered(self, reference: Callable[[dict[str, Any]], Any], constants: Mapping[str, Array]) -> dict[str, Any]:
-        """None stands for an array that is written, and not checked."""
+    def _written(self, arrays: list[str]) -> list[str]:
+        """Configs cannot vote on an array that each has its own of, so there it is an input."""
+        if not arrays:
+            raise InputError("a kernel needs an array among its arguments, for its result")
+        if self._answers is not None:
+            return list(self._answers)
+        if written := [name for name in arrays if self.verify or name in self._arguments.fixed]:
+            return written
+        raise InputError(f"every array of {self._entry} depends on the config, so it needs a reference or verify")
+
+    def _with_role(self, each: Buffer | Scalar) -> Buffer | Scalar:
+        return replace(each, role=self._roles.get(each.name, "input")) if isinstance(each, Buffer) else each
+
+    def _answered(self, reference: Callable[[dict[str, Any]], Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """None stands for an array that is written, and that only `verify` checks, if anything."""
         if not callable(reference):
             raise InputError(f"reference must be a function of the arguments, not {shown(reference)}")
         try:
-            answers = reference({name: widened(value) for name, value in (self._arrays | self._scalars).items()})
+            answers = reference({name: widened(value) for name, value in given.items()})
         except Exception as error:
             raise InputError(f"the reference of {self._entry} raised {type(error).__name__}: {error}") from error
-        arrays = [name for name in self._arrays if name not in constants]
-        if not isinstance(answers, Mapping) or answers.keys() - arrays or all(a is None for a in answers.values()):
+        arrays = [name for name in self._arguments.passed if isinstance(given[name], np.ndarray)]
+        is_named = isinstance(answers, Mapping) and answers and not answers.keys() - arrays
+        if not is_named or not (self.verify or any(each is not None for each in answers.values())):
             got = list(answers) if isinstance(answers, Mapping) else type(answers).__name__
             raise InputError(
                 f"the reference of {self._entry} must give a dict with values for some of {arrays}, not {got}"
             )
-        given = {n: UserKernel.shaped(n, a, self._arrays[n].shape) for n, a in answers.items() if a is not None}
-        if is_all_nan(given.values()):
+        right = {n: UserKernel.shaped(n, a, given[n].shape) for n, a in answers.items() if a is not None}
+        if right and is_all_nan(right.values()):
             raise InputError(f"the reference of {self._entry} gives nothing but NaN")
-        return dict.fromkeys(answers) | given
+        return dict.fromkeys(answers) | right
 
 
 class SourceTunable(UserKernel):
     template: SourceKernel
+    unnamed_tolerance = None
 
     @cached_property
     def fingerprint(self) -> str:
         """Of neither the space nor the arrays' contents, so a run with other knob values or random data goes on."""
         kernel = self.template
-        check = kernel._reference_text or sorted(kernel.default.items()), kernel.rtol, kernel.atol
-        parts = kernel._source, kernel._entry, kernel._flags, kernel._args, kernel._buffers, kernel._values, check
-        whole = digest_of((parts, kernel._geometry_text))
+        allowed = (sorted(each.items()) if isinstance(each, Mapping) else each for each in (kernel.rtol, kernel.atol))
+        check = kernel._reference_text or kernel._verify_text or sorted(kernel.default.items()), *allowed
+        passed = kernel._arguments.passed
+        parts = kernel._source, kernel._entry, kernel._flags, passed, kernel._buffers, kernel._values, check
+        whole = digest_of((parts, kernel._geometry_text, *filter(None, (kernel._verify_text, kernel._function_texts))))
         if kernel._is_named:
             return whole
         return version(digest_of((kernel._file, kernel._entry)), digest_of(kernel._source), whole)
 
-    @cached_property
-    def has_reference(self) -> bool:
+    @property
+    def _has_answers(self) -> bool:
         return self.template._answers is not None
 
-    def cases(self) -> list[Case]:
+    @property
+    def _functions(self) -> list[Callable[..., Any]]:
         kernel = self.template
-        case = Case({name: as_buffer(array) for name, array in kernel._arrays.items()}, {})
-        return [self.expecting(case, kernel._answers or {})]
+        return list(filter(callable, (kernel.verify, kernel._reference, *kernel._arguments.functions.values())))
+
+    def cases(self) -> list[Case]:
+        """What all configs share."""
+        kernel = self.template
+        inputs = {each.name: as_buffer(kernel._arguments.fixed[each.name]) for each in kernel._buffers}
+        case = Case(inputs, {}, remake=self._completed)
+        return [case if kernel._reference else self.expecting(case, kernel._answers or {})]
+
+    def _completed(self, case: Case, config: Config) -> Case:
+        kernel, given = self.template, self.template._arguments.at(config)
+        own = {n: as_buffer(given[n]) for n in kernel._arguments.functions if isinstance(given[n], np.ndarray)}
+        case = replace(case, inputs={**case.inputs, **own})
+        if kernel._reference:
+            answers = kernel._answered(kernel._reference, given)
+            if answers.keys() != (kernel._answers or {}).keys():
+                raise InputError(
+                    f"the reference of {kernel._entry} names other arrays for {config} than for the default"
+                )
+            right = {n: Expected.of(a, given[n].dtype, self._allowed(n)) for n, a in answers.items() if a is not None}
+            case = replace(case, expected=right)
+        return replace(case, verify=kernel.verify and functools.partial(run_verify, kernel.verify, given, config))
 
     def _expected(self, buffer: Buffer, values: Any) -> Expected:
-        array = self.template._arrays[buffer.name]
+        array = self.template._arguments.fixed[buffer.name]
         if values.shape != array.shape:  # a struct's bytes, from a witness
             values = values.reshape(-1).view(array.dtype).reshape(array.shape)
-        return Expected.of(values, array.dtype, (self.template.rtol, self.template.atol))
+        return Expected.of(values, array.dtype, self._allowed(buffer.name))
 
 
 def _template_parameters(source: str) -> set[str]:
@@ -204,36 +260,9 @@ def _first_config(space: Space) -> Config:
     return found
 
 
-def _split(arguments: Mapping[str, Any], constants: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Any]]:
-    """Copies of the arrays, and the scalars."""
-    if not isinstance(arguments, Mapping) or not isinstance(constants, Mapping) or arguments.keys() & constants.keys():
-        raise InputError(
-            'arguments and constants must be dicts with distinct names, such as {"x": x, "n": np.int32(n)}'
-        )
-    arrays: dict[str, Array] = {}
-    scalars: dict[str, Any] = {}
-    for name, value in {**arguments, **constants}.items():
-        if not isinstance(value, np.ndarray) and not (name in constants and isinstance(value, np.generic)):
-            if name in constants:
-                raise InputError(f"the constant {name} must be a NumPy array or scalar, not {shown(value)}")
-            Scalar.of(name, scalars.setdefault(name, value))
-        elif value.dtype.hasobject or not value.nbytes:
-            raise InputError(f"argument {name} is empty, or holds Python objects")
-        else:
-            arrays[name] = np.array(value, value.dtype.newbyteorder("="), order="C")
-    if not arrays.keys() - constants.keys():
-        raise InputError("a kernel needs an array among its arguments, for its result")
-    return arrays, scalars
-
-
-def _require_apart(arrays: Mapping[str, Array], written: Collection[str]) -> None:
-    """The check gives each array its own memory, so it could not show what a write to one does to another."""
-    for first, second in itertools.combinations(arrays, 2):
-        if (first in written or second in written) and np.shares_memory(arrays[first], arrays[second]):
-            raise InputError(
-                f"arguments {first} and {second} share memory, and the kernel may write one of them; "
-                "pass a copy, or give the kernel a single parameter for both"
-            )
+def _by_kind(declared: Iterable[Buffer | Scalar]) -> tuple[tuple[Buffer, ...], tuple[Scalar, ...]]:
+    every = list(declared)
+    return tuple(b for b in every if isinstance(b, Buffer)), tuple(s for s in every if isinstance(s, Scalar))
 
 
 def _whole(size: Any) -> Any:

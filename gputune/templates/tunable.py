@@ -23,6 +23,11 @@ class Case:
     integers: bool = False  # as in CheckInputs
     sizes: Mapping[str, int] | None = None  # for a kernel with ranges
     changed: Mapping[str, Array] = field(default_factory=dict)  # what a built-in kernel leaves in its inputs
+    verify: Callable[[Mapping[str, Array]], None] | None = None  # a user's check of all written buffers, on the host
+    remake: Callable[["Case", Config], "Case"] | None = None  # adds what depends on the config
+
+    def at(self, config: Config) -> "Case":
+        return self.remake(self, config) if self.remake else self
 
     def outputs(self, kernel: Kernel, tolerance: Tolerance) -> Mapping[str, Expected]:
         is_named = isinstance(self.expected, Mapping)

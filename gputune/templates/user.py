@@ -1,15 +1,17 @@
 """Users' own kernels: the public Template class, and its adapter to the runners."""
 
 import contextlib
+import functools
 import inspect
 import math
 import numbers
 import os
+import pickle
 import secrets
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +24,7 @@ from gputune.core import analytic
 from gputune.core.analytic import Work
 from gputune.core.digest import digest_of
 from gputune.core.dtype import DTYPES, FLOAT32
-from gputune.core.errors import InputError
+from gputune.core.errors import InputError, one_of
 from gputune.core.files import PathLike
 from gputune.core.kernel import GIVEN, WRITTEN, Buffer, Kernel, identifier
 from gputune.core.space import Config, Space
@@ -30,9 +32,11 @@ from gputune.core.target import Target
 from gputune.core.trial import CUSTOM
 from gputune.core.versions import hashed_part
 from gputune.core.workload import Array, Tolerance
-from gputune.templates.expected import Expected, widened
+from gputune.templates.expected import Allowed, Expected, widened
+from gputune.templates.function_text import INSTALLED, text_of_call
 from gputune.templates.tunable import Case, DataNeeded, Tunable
 from gputune.templates.user_source import Inliner, folders_of
+from gputune.templates.verify import run_verify, takes_config
 
 LIGHT_BYTES = 2**20
 
@@ -48,8 +52,9 @@ class Template(ABC):
     flops: float = 0  # for estimates, the scheduler and GFLOP/s; optional
     bytes_moved: float = 0  # for GB/s; by default, each array once
     include: Iterable[PathLike] = ()  # the folders of the headers that its source includes
-    rtol: float = 1e-4
-    atol: float = 1e-4
+    rtol: float | Mapping[str, float] = 1e-4  # for all outputs, or by their names
+    atol: float | Mapping[str, float] = 1e-4
+    verify: Any = None  # a method of (outputs, arguments), and maybe the config, that says whether they are right
 
     @abstractmethod
     def render(self, config: Config) -> Kernel:
@@ -58,7 +63,7 @@ class Template(ABC):
     def reference(self, inputs: Mapping[str, Array]) -> Array | Mapping[str, Array]:
         """The right output, or a dict of several, for inputs and values by name. Floats arrive as float64.
 
-        Unless this is overridden, the outputs that most configs give are taken as right.
+        With neither this nor `verify`, the outputs that most configs give are taken as right.
         """
         raise NotImplementedError
 
@@ -75,6 +80,8 @@ class Template(ABC):
 
 
 class UserKernel(Tunable):
+    unnamed_tolerance: float | None = 1e-4  # for an output that a dict of tolerances leaves out
+
     def __init__(self, template: Template, target: Target) -> None:
         self.require_valid(template)
         self.template = template
@@ -82,6 +89,7 @@ class UserKernel(Tunable):
         self.name = template.name
         self.identity = {"op": CUSTOM, "name": self.name}
         self.flops = template.flops
+        self.has_verify = callable(template.verify)
         self.witnesses: list[Config] = []  # with no reference, the configs that gave the majority's output
         self._token = secrets.token_hex(8)
 
@@ -91,11 +99,19 @@ class UserKernel(Tunable):
         for member in ("flops", "rtol", "atol", *more):
             if (value := getattr(template, member)) is None and member.endswith("tol"):
                 continue
-            if not isinstance(value, numbers.Real) or not 0 <= float(value) < np.inf:
-                raise InputError(f"template {name}: {member} must be a finite number of at least 0, not {value!r}")
+            for each in value.values() if isinstance(value, Mapping) and member.endswith("tol") else [value]:
+                if not isinstance(each, numbers.Real) or not 0 <= float(each) < np.inf:
+                    raise InputError(f"template {name}: {member} must be a finite number of at least 0, not {each!r}")
         space, default = getattr(template, "space", None), getattr(template, "default", None)
         if not isinstance(space, Space) or not isinstance(default, Mapping) or default not in space:
             raise InputError(f"template {name} needs a `space`, and a `default` config that lies in it")
+        for member in ("rtol", "atol"):
+            allowed = getattr(template, member)
+            for output in allowed if isinstance(allowed, Mapping) else ():
+                written = [buffer.name for buffer in template.render(dict(default)).with_role(*WRITTEN)]
+                one_of(f"template {name}: a key of {member}", output, written)
+        if callable(template.verify):
+            takes_config(template.verify)
 
     @staticmethod
     def shaped(name: str, values: Any, shape: tuple[int, ...]) -> Array:
@@ -132,26 +148,38 @@ class UserKernel(Tunable):
 
     @cached_property
     def _pickled(self) -> bytes:
-        """With the code of the template's own module, which a worker may be unable to import."""
-        module = sys.modules.get(type(self.template).__module__)
+        """With the code of the user's own modules, which a worker may be unable to import."""
+        modules = [inspect.getmodule(getattr(function, "func", function)) for function in self._functions]
+        modules = [
+            each for each in modules if not (getattr(each, "__file__", None) or INSTALLED[0]).startswith(INSTALLED)
+        ]
         with _pickling, contextlib.ExitStack() as cleanup:
-            is_users = module and module.__name__.partition(".")[0] != "gputune"
-            if module and is_users and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.register_pickle_by_value(module)
-                cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
-            return bytes(cloudpickle.dumps(self.template))
+            for module in (sys.modules.get(type(self.template).__module__), *modules):
+                is_users = module and module.__name__.partition(".")[0] != "gputune"
+                if module and is_users and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                    cloudpickle.register_pickle_by_value(module)
+                    cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+            try:
+                return bytes(cloudpickle.dumps(self.template))
+            except (TypeError, pickle.PicklingError) as error:
+                raise InputError(f"{self.name} has to be sent to a worker, and cannot be pickled: {error}") from error
+
+    @property
+    def _functions(self) -> list[Callable[..., Any]]:
+        """The user's, which workers call."""
+        return [self.template.verify] * self.has_verify
 
     @cached_property
     def fingerprint(self) -> str:
         """It covers the check too: a corrected reference overturns what the records say of each config."""
         template = self.template
         kernel, allowed = self.render(self.default()), (template.rtol, template.atol)
-        parts: list[object] = [kernel, *(None if each is None else float(each) for each in allowed), *kernel.values]
+        parts: list[object] = [kernel, *map(_spelt, allowed), *kernel.values]
         for name in ("reference", "inputs"):
             if getattr(type(template), name) is not getattr(Template, name):
                 with contextlib.suppress(OSError, TypeError):  # typed at a prompt, it has no source
                     parts.append(inspect.getsource(getattr(template, name)))
-        return digest_of(parts, 16)
+        return digest_of([*parts, text_of_call(template.verify)] if self.has_verify else parts, 16)
 
     def is_unchanged(self, template: str, config: Config) -> bool:
         return hashed_part(template) == hashed_part(self.fingerprint)
@@ -164,6 +192,11 @@ class UserKernel(Tunable):
 
     @cached_property
     def has_reference(self) -> bool:
+        """Or a `verify` in its place. With neither, the configs vote."""
+        return self.has_verify or self._has_answers
+
+    @property
+    def _has_answers(self) -> bool:
         return getattr(self.template.reference, "__func__", None) is not Template.reference
 
     @property
@@ -206,17 +239,25 @@ class UserKernel(Tunable):
                 buffer.name: np.asarray(given[buffer.name], buffer.dtype, order="C").reshape(buffer.shape)
                 for buffer in kernel.with_role(*GIVEN)
             }
-            cases.append(case := Case(inputs, {}))
-            if self.has_reference:
-                given = inputs | {each.name: each.value for each in kernel.values}
+            given = inputs | {each.name: each.value for each in kernel.values}
+            case = Case(inputs, {}, remake=functools.partial(self._remade, inputs))
+            if self._has_answers:
                 answers = self.template.reference({name: widened(value) for name, value in given.items()})
-                cases[-1] = self.expecting(case, self._by_buffer(answers, kernel))
+                case = self.expecting(case, self._by_buffer(answers, kernel))
+            cases.append(case)
         return cases
+
+    def _remade(self, inputs: Mapping[str, Array], case: Case, config: Config) -> Case:
+        """The case's own inputs may lie on a GPU by now."""
+        if not self.has_verify:
+            return case
+        arguments = {**inputs, **{each.name: each.value for each in self.render(config).values}}
+        return replace(case, verify=functools.partial(run_verify, self.template.verify, arguments, config))
 
     def _by_buffer(self, answers: Any, kernel: Kernel) -> dict[str, Any]:
         shapes = {buffer.name: buffer.shape for buffer in kernel.with_role(*WRITTEN)}
         answers = answers if isinstance(answers, Mapping) else {kernel.output.name: answers}
-        if answers.keys() != shapes.keys() or all(values is None for values in answers.values()):
+        if answers.keys() != shapes.keys() or not (self.has_verify or any(a is not None for a in answers.values())):
             raise InputError(f"template {self.name}: its reference must give a dict of {', '.join(shapes)}")
         return {name: None if each is None else self.shaped(name, each, shapes[name]) for name, each in answers.items()}
 
@@ -226,10 +267,17 @@ class UserKernel(Tunable):
         return replace(case, expected={b.name: self._expected(b, answers[b.name]) for b in written})
 
     def _expected(self, buffer: Buffer, values: Any) -> Expected:
-        allowed = self.template.rtol, self.template.atol
+        allowed = self._allowed(buffer.name)
         if buffer.dtype == "int32" and None not in allowed:  # the one integer type that has always had both tolerances
             return Expected(np.asarray(values, np.float64, order="C"), allowed)
         return Expected.of(values, np.dtype(buffer.dtype), allowed)
+
+    def _allowed(self, output: str) -> Allowed:
+        relative, absolute = (
+            each.get(output, self.unnamed_tolerance) if isinstance(each, Mapping) else each
+            for each in (self.template.rtol, self.template.atol)
+        )
+        return relative, absolute
 
     def tolerance(self, config: Config, case: Case) -> Tolerance:
         return 0, 0  # each of its outputs has its own
@@ -274,13 +322,19 @@ class _Withheld(UserKernel):
 
     def __init__(self, whole: UserKernel) -> None:
         self.name, self.flops, self.has_reference = whole.name, whole.flops, whole.has_reference
-        vars(self).update(whole._settled)
+        vars(self).update(whole._settled, has_verify=whole.has_verify)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (_Withheld,), vars(self)
 
     def cases(self) -> list[Case]:
         raise DataNeeded(self.name)
+
+
+def _spelt(allowed: float | Mapping[str, float] | None) -> object:
+    if isinstance(allowed, Mapping):
+        return sorted((name, float(each)) for name, each in allowed.items())
+    return None if allowed is None else float(allowed)
 
 
 def _unpickled(kind: type[UserKernel], data: bytes, target: Target) -> UserKernel:

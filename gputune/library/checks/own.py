@@ -7,7 +7,7 @@ from gputune.backend.gpu import Gpu
 from gputune.core.errors import InputError
 from gputune.core.kernel import Kernel, Launcher
 from gputune.core.space import Config, config_key
-from gputune.core.trial import TrialError
+from gputune.core.trial import Failure, TrialError
 from gputune.runner.check import check_kernel
 from gputune.runner.user_checks import answered_by
 from gputune.templates.tunable import Case
@@ -17,14 +17,16 @@ from gputune.templates.user import UserKernel
 def check_own(
     gpu: Gpu, tunable: UserKernel, config: Config, kernel: Kernel, launcher: Launcher, peers: Sequence[Config]
 ) -> None:
-    """Raises TrialError unless the kernel meets its reference, or else agrees with another of the peers."""
+    """Raises TrialError unless the kernel passes its reference and `verify`, or else agrees with another peer."""
     faults = []
     for source, cases in _answers(gpu, tunable, config, peers):
         try:
             for case in cases:
-                check_kernel(gpu, kernel, launcher, case, (0, 0))
+                check_kernel(gpu, kernel, launcher, case.at(config), (0, 0))
             return
         except TrialError as error:
+            if error.failure == Failure.EXCEPTION:  # no verdict to keep
+                raise InputError(f"{tunable.name} could not be checked: {error.message}") from None
             faults.append((error.failure, error.message + source))
     raise TrialError(*faults[0])
 
