@@ -28,8 +28,13 @@ INSTALL = "pip install 'nvidia-cuda-nvrtc-cu12>=12.6'"
 # These change no instruction, and have the compiler write where a records file says.
 WRITING_FLAG = re.compile(r"\s*-+([a-z-]*pch|(fdevice-)?time|(Xptxas|ptxas-options).*\W-+(o|output\S*)\b)")
 HINTS = (
+    *((f'open source file "{start}', f"run: pip install {name}") for start, name in includes.PACKAGES.items()),
     ("open source file", "name its folder in `include`; if only host code needs it, put it inside #ifndef GPUTUNE"),
     (r'identifier "cuda[A-Z]|namespace "std" has no|namespace scope variable', "put host code inside #ifndef GPUTUNE"),
+    (
+        'namespace "cub.* has no',
+        "kernels get CUB's block, warp and thread parts, from the package nvidia-cuda-cccl-cu12",
+    ),
     ("expected an identifier", "each knob is a macro, so a variable of its name belongs inside #ifndef"),
 )
 
@@ -116,7 +121,7 @@ def build(kernel: Kernel, target: Target) -> Binary:
     """The kernel's cubin, from the cache if it is there, checked against the target's limits."""
     supporting_compiler(target)
     _require_launchable(kernel, target, None)
-    recipe = _expressions(kernel), () if kernel.is_built_in else (includes.stand_ins(), header_folders())
+    recipe = _expressions(kernel), () if kernel.is_built_in else (_with_headers(kernel)[1], header_folders())
     path = cache_path(".compiled", kernel.source, kernel.flags, target.arch, version(), recipe)
     if (stored := read_sealed(path)) is None:
         compiled = _compile(kernel, target.arch, "CUBIN")
@@ -181,6 +186,10 @@ def _texts(texts: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
     return (ctypes.c_char_p * len(encoded))(*encoded)
 
 
+def _with_headers(kernel: Kernel) -> tuple[str, dict[str, str]]:
+    return (kernel.source, {}) if kernel.is_built_in else includes.for_nvrtc(kernel.source, header_folders())
+
+
 def _compile(kernel: Kernel, arch: str, product: str) -> _Compiled:
     library, program = _library(), ctypes.c_void_p()
     options = [
@@ -190,7 +199,7 @@ def _compile(kernel: Kernel, arch: str, product: str) -> _Compiled:
     ]
     if version() >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache prints no ptxas figures
-    headers = {} if kernel.is_built_in else includes.stand_ins()
+    source, headers = _with_headers(kernel)
     if headers:
         options += ["--pre-include=gputune_types.h"]
         options += [f"--include-path={folder}" for folder in header_folders()]
@@ -207,7 +216,7 @@ def _compile(kernel: Kernel, arch: str, product: str) -> _Compiled:
         library.nvrtcGetLoweredName(program, expression.encode(), ctypes.byref(name))
         return (name.value or b"").decode()
 
-    given = (kernel.source.encode(), b"kernel.cu", len(headers), _texts(headers.values()), _texts(headers))
+    given = (source.encode(), b"kernel.cu", len(headers), _texts(headers.values()), _texts(headers))
     if status := library.nvrtcCreateProgram(ctypes.byref(program), *given):
         raise TrialError(Failure.COMPILE, f"NVRTC refused the source with status {status}")
     try:

@@ -1,5 +1,6 @@
 """A config as C's macros."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,12 @@ def defines(config: Mapping[str, Any]) -> str:
     return "".join(
         f"#define {identifier('a knob that is a macro', knob)} {_spelt(knob, value)}\n" for knob, value in given
     )
+
+
+def knobs_in(source: str) -> dict[str, str]:
+    """The text of each knob that is defined before a user's source."""
+    defined = re.search(rf'^#line 1 "{KNOBS}"\n(?:#define .*\n)*', source, re.M)
+    return dict(re.findall(r"^#define (\w+) (.*)", defined[0], re.M)) if defined else {}
 
 
 def _spelt(knob: str, value: Any) -> str:

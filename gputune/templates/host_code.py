@@ -14,10 +14,19 @@ CALL = re.compile(r"\b(\w+)(?=\s*(?:<[^;{}]{0,200}?>\s*)?\()")
 MACRO = re.compile(r"\s*#\s*define\s+(\w+)(.*)", re.S)
 MACRO_LINES = re.compile(r"\s*(?:[A-Z_][A-Z_0-9]+\([^\n]*\)[ \t]*\n\s*)*")  # with no semicolon to end them
 OF_THE_DEVICE = frozenset(("__global__", "__device__", "__constant__", "__shared__", "__managed__"))
-OF_THE_HOST = re.compile(
-    r"<<<|\b(?:cuda(?:Malloc|Memcpy|Memset|Free|Event|Stream|Error|DeviceProp|DeviceSync|Launch)\w*|cublas[A-Z]\w*"
-    r"|std::(?:cout|cerr|cin|endl|vector|string|(?:unordered_)?(?:map|set)|\w*stream|chrono|mt19937\w*))\b"
+STD_OF_THE_HOST = (
+    r"cout|cerr|cin|endl|vector|string|(?:unordered_)?(?:map|set)|\w*stream|chrono|mt19937\w*|list|deque|queue|mutex"
+    r"|thread|condition_variable|(?:unique|shared)_ptr|filesystem|random_device|\w+_(?:distribution|engine|error)"
 )
+OF_THE_HOST = re.compile(
+    r"<<<|\b(?:cuda(?:Malloc|Memcpy|Memset|Free|Event|Stream|Error|DeviceProp|DeviceSync|Launch)\w*"
+    r"|cu(?:blas|dnn|solver|sparse)[A-Z]\w*|cufft(?:Handle|Result)\w*|curand(?:Generator|Status)_t|nccl[A-Z]\w+_t"
+    r"|CU(?:context|device|function|module|result|stream)|MPI_[A-Z][a-z]\w*|(?:omp|pthread)_\w*t(?=\s+\w)"
+    r"|(?:timeval|timespec)(?=\s+\w)|FILE(?=\s*\*)|thrust::(?:host|device)_(?:vector|ptr)"
+    rf"|std::(?:{STD_OF_THE_HOST}|exception|atomic))\b"
+)
+USES_STD = re.compile(r"\busing\s+(?:namespace\s+std\b|std::)")
+STD_VARIABLE = re.compile(rf"(?:(?:static|const|extern|typedef)\s+)*({STD_OF_THE_HOST})\b")  # with no std::
 MAY_HIDE_A_QUALIFIER = re.compile(r"\boperator\b|\b[A-Z_][A-Z_0-9]+\b|\b__\w+$")
 LONGEST_HEAD = 2000
 
@@ -115,13 +124,15 @@ def _statements(code: str) -> Iterator[Statement]:
 
 def _definitions(code: str, qualifiers: frozenset[str]) -> Iterator[Definition]:
     """All that may be host code."""
+    uses_std, own = USES_STD.search(code), re.findall(r"\b(?:struct|class)\s+(\w+)", code)
     for start, end, head, body in _statements(code):
         rest = MACRO_LINES.sub("", head, count=1)
         kind, function = CLASS.fullmatch(rest), FUNCTION.fullmatch(rest)
         if _keys(rest + body * bool(kind)) & qualifiers:
             continue
         ends_here = not body or function or "operator" in rest or code[end : end + 80].lstrip().startswith(";")
-        if (function and function[2] == "main") or (ends_here and OF_THE_HOST.search(rest + body)):
+        of_std = uses_std and (variable := STD_VARIABLE.match(rest)) and variable[1] not in own
+        if (function and function[2] == "main") or (ends_here and (of_std or OF_THE_HOST.search(rest + body))):
             yield Definition(None, start + len(head) - len(rest), end)
         elif kind and body and ends_here:
             yield Definition(kind[1], start + len(head) - len(rest), end)

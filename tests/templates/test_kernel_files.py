@@ -110,7 +110,7 @@ def test_a_knob_may_be_a_parameter_of_the_template(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "hint"),
-    [("constexpr int BLOCK = 8;", "each knob is a macro"), ("#include <omp.h>", "inside #ifndef GPUTUNE")],
+    [("constexpr int BLOCK = 8;", "each knob is a macro"), ("#include <unheard_of.h>", "inside #ifndef GPUTUNE")],
 )
 def test_an_error_says_what_to_do(line, hint, tmp_path):
     with pytest.raises(TrialError, match=rf"saxpy.cu\(1\).*{hint}"):

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from gputune.backend.includes import STANDARD
+from gputune.backend.cache import cache_path, read_cached, write_cached
+from gputune.backend.includes import INCLUDE, stand_in, without_knobs
 
 # The header of ours for each of CUDA's. ordinary.h has all that the first ones declare.
 TWINS = {
@@ -12,9 +13,7 @@ TWINS = {
     **dict.fromkeys(("cuda_fp16.h", "cuda_bf16.h"), "halves.h"),
     **dict.fromkeys(("cooperative_groups.h", "cooperative_groups/reduce.h"), "groups.h"),
     "cuComplex.h": "complex_numbers.h",
-    **STANDARD,
 }
-INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.M)
 ALIGNED = r"(?:__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)"
 ALIGNAS = re.compile(r"(?<=__shared__ )alignas\s*\(")
 EXTERN_SHARED = re.compile(r"(?:\bvolatile\s+)?\b(?:extern|__shared__)\b([^;{}=\[]*?)(\w+)\s*\[\s*\]([^;{}=]*);")
@@ -22,9 +21,19 @@ EXTERN_SHARED = re.compile(r"(?:\bvolatile\s+)?\b(?:extern|__shared__)\b([^;{}=\
 
 def for_the_host(source: str) -> str:
     """Any other header is made to fail: one of a CUDA toolkit that is installed would declare what nothing defines."""
-    source = INCLUDE.sub(lambda match: f'#include "{TWINS.get(match[1], "no twin of " + match[1])}"', source)
+    source = INCLUDE.sub(lambda match: f'#include "{_twin(match[1], source)}"', source)
     source = EXTERN_SHARED.sub(_as_pointer, source)
     return ALIGNAS.sub("__align__(", source)  # which, unlike alignas, may follow __shared__
+
+
+def _twin(header: str, source: str) -> str:
+    """A file that includes it without the knobs, so that each line of the source keeps its number."""
+    if not (twin := TWINS.get(header) or stand_in(header)):
+        return f"no twin of {header}"
+    text = without_knobs(f"#include <{twin}>\n", source).encode()
+    if read_cached(path := cache_path(".h", text)) != text:
+        write_cached(path, text)
+    return str(path)
 
 
 def _as_pointer(match: re.Match[str]) -> str:
