@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gputune.exports.exporting import export as export
     from gputune.frontend import load_tasks as load_tasks
     from gputune.frontend.layers.writer import save_tasks as save_tasks
+    from gputune.frontend.tuning import tune as tune
     from gputune.library.first_use import CheckWarning as CheckWarning
     from gputune.library.loader import UntunedWarning as UntunedWarning
     from gputune.library.quantized import quantize as quantize
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
     from gputune.tuner.task import FunctionTask as FunctionTask
     from gputune.tuner.task import Task as Task
     from gputune.tuner.trials import load_trials as load_trials
-    from gputune.tuner.tune import tune as tune
 
 # Imported on first use, so that a service which only calls kernels never loads the search.
 _EXPORTS = {
@@ -67,7 +67,7 @@ _EXPORTS = {
     "templates.user": ("Template",),
     "templates.source_kernel": ("SourceKernel",),
     "tuner.trials": ("load_trials",),
-    "tuner.tune": ("tune",),
+    "frontend.tuning": ("tune",),
     "templates.ops.broadcast_add": ("BroadcastAdd",),
     "templates.ops.conv2d": ("Conv2d",),
     "templates.ops.dense": ("Dense", "Projection"),

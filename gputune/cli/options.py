@@ -25,7 +25,10 @@ from gputune.tuner.task import TaskList
 T = TypeVar("T")
 
 DEFAULT_RECORDS = "records/mine.h5"
-SOURCE_HELP = f"a built-in network ({', '.join(NETWORKS)}), a .csv layer list, an .onnx model or a .py file of tasks"
+SOURCE_HELP = (
+    f"a built-in network ({', '.join(NETWORKS)}), a .csv layer list, an .onnx model, a .py file of tasks "
+    "or a T1 .json problem"
+)
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 LISTED_OPTIONS = ("batch", "dtype", "layout", "sequence")
 SINGLE_OPTIONS = ("precision", "weight_bits", "group", "fused", "cache_length")

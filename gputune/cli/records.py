@@ -9,13 +9,17 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import gputune
 from gputune.cli import options, output
 from gputune.core.errors import InputError
 from gputune.core.files import user_path
 from gputune.core.wording import duration, rate
 from gputune.store.file import read_records
-from gputune.store.series import all_series, best_series, on_one_device
+from gputune.store.record import IMPORTED
+from gputune.store.series import all_series, best_series, imported_series, on_one_device
+from gputune.store.t4 import t4_results
 from gputune.tools.report import changes as comparing
 from gputune.tools.report.page import render_page
 from gputune.tools.report.privacy import write_page
@@ -32,10 +36,13 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--csv", action="store_true", help="print CSV")
     parser.add_argument("--trials", action="store_true", help="list every trial, with a column for each knob")
     parser.add_argument("--header", action="store_true", help="print a task's winner as C's #defines")
+    parser.add_argument("--t4", action="store_true", help="print a task's trials as T4 results, in JSON")
     parser.add_argument("--task", metavar="NAME", help="only this task")
     options.add_device_options(parser)
 
-    parser = options.command(commands, "merge", "add record files to another", merge)
+    parser = options.command(
+        commands, "merge", "add record files, Kernel Tuner caches or T4 results to a record file", merge
+    )
     parser.add_argument("records", nargs="+", metavar="RECORDS")
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="it keeps what it already holds")
 
@@ -87,7 +94,11 @@ def show(arguments: argparse.Namespace) -> None:
         raise InputError("choose one of --csv and --json")
     if arguments.header and (arguments.csv or arguments.json or arguments.trials):
         raise InputError("--header goes with none of --csv, --json and --trials")
-    series = all_series(read_records(arguments.records))
+    if arguments.t4 and (arguments.csv or arguments.header or arguments.trials):
+        raise InputError("--t4 goes with none of --csv, --header and --trials")
+    table = read_records(arguments.records)
+    imported = imported_series(table)
+    series = all_series(table) + (imported if arguments.trials and not arguments.target else [])
     if arguments.device or arguments.target:
         series = on_one_device(series, arguments.device, arguments.target)
     if arguments.task is not None:
@@ -98,11 +109,12 @@ def show(arguments: argparse.Namespace) -> None:
         return _show_trials(trial_rows(series), arguments)
     series = best_series(series)
     results = [summarise(one) for one in series]
-    if arguments.header:
+    if arguments.header or arguments.t4:
         if len(results) != 1:
             listed = ", ".join(f"{each.workload.get('name', each.name)} on {each.device}" for each in results[:10])
-            raise InputError(f"--header needs one task; choose with --task and --device among: {listed or 'none'}")
-        return print(results[0].header(), end="")
+            flag = "--t4" if arguments.t4 else "--header"
+            raise InputError(f"{flag} needs one task; choose with --task and --device among: {listed or 'none'}")
+        return output.print_json(t4_results(series[0])) if arguments.t4 else print(results[0].header(), end="")
     rows = [
         asdict(result) | {"vendor_seconds": one.vendor_seconds()} for result, one in zip(results, series, strict=True)
     ]
@@ -114,6 +126,8 @@ def show(arguments: argparse.Namespace) -> None:
         output.print_csv(columns, rows)
     elif results:
         output.print_results(results)
+    elif imported:
+        output.say("The file holds only imported results, which guide `tune` and cannot win. --trials lists them.")
     else:
         output.say("The file holds no records yet.")
     return None
@@ -173,6 +187,8 @@ def say_exported(folder: str, model: str | None) -> None:
 
 def report(arguments: argparse.Namespace) -> int:
     table = read_records(arguments.records)
+    if (imported := table.equals("kind", IMPORTED)).any():  # the page counts runs, and dates the last
+        table = table.take(np.flatnonzero(~imported))
     found = comparing.compare(table, read_records(arguments.against) if arguments.against else None)
     baseline = Path(arguments.against).name if arguments.against else "earlier runs"
     sources = [user_path("records", path) for path in (arguments.records, arguments.against) if path]

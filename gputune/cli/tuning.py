@@ -38,7 +38,7 @@ def add_commands(commands: Any) -> None:
         action="append",
         default=[],
         metavar="RECORDS",
-        help="other records to learn from; may be repeated",
+        help="other records, a Kernel Tuner cache or T4 results to learn from; may be repeated",
     )
     parser.add_argument("--early-stopping", type=int, metavar="N", help="stop after N trials with no gain in the total")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""From networks to tasks: built-in layer lists, CSV and Python files, ONNX models and PyTorch modules."""
+"""From networks to tasks: built-in layer lists, CSV, Python and T1 files, ONNX models and PyTorch modules."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from typing import Any
 
 from gputune.core.errors import InputError
 from gputune.core.files import typed_path
+from gputune.core.json_file import is_json
 from gputune.frontend.layers.networks import NETWORKS, network_tasks
 from gputune.frontend.option_checks import refuse_idle, require_float32
 from gputune.frontend.task_file import read_task_file
@@ -37,7 +38,7 @@ def load_tasks(
     cache_length: int | None = None,
     samples: Sequence[Mapping[str, Any]] | None = None,
 ) -> TaskList:
-    """The tasks of a built-in network, a .csv, .onnx or .py file, or a torch.nn.Module. Equal layers are merged.
+    """The tasks of a built-in network, a .csv, .onnx, .py or .json file, or a module. Equal layers are merged.
 
     With no `example_inputs`, a module that is patched or compiled gives the tasks that it has met.
 
@@ -107,6 +108,10 @@ def _read(source: Any, given: Mapping[str, Any], weights: WeightFormat | None) -
     kind = source_kind(source)
     if kind == "python":
         return read_task_file(typed_path("the Python file", source))
+    if kind == "problem":
+        from gputune.frontend.kernel_tuner.problem import read_problem
+
+        return TaskList([Task(read_problem(typed_path("the problem file", source)))])
     if kind in ("network", "layer list"):
         from gputune.frontend.layers.reader import read_layer_list
 
@@ -135,15 +140,18 @@ def source_kind(source: Any) -> str:
         return "layer list"
     if suffix in (".onnx", ".py"):
         return "onnx" if suffix == ".onnx" else "python"
+    if suffix and is_json(Path(source)):
+        return "problem"
     raise InputError(
-        f"{source!r} is not a built-in network ({', '.join(NETWORKS)}), a .csv, .onnx or .py file, or a torch.nn.Module"
+        f"{source!r} is not a built-in network ({', '.join(NETWORKS)}), a .csv, .onnx, .py or .json file, "
+        "or a torch.nn.Module"
     )
 
 
 def source_options(source: Any) -> tuple[str, ...]:
     """The keywords of `load_tasks` that apply to the source."""
     kind = source_kind(source)
-    if kind == "python":
+    if kind in ("python", "problem"):
         return ()
     if kind == "network":
         option = NETWORKS[source].option

@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import h5py
+
 from gputune.core.errors import Error, InputError
 from gputune.core.files import PathLike, copy_access, most_private, replace_file, user_path
+from gputune.core.json_file import is_json
 from gputune.store import hdf5, journal, lock
+from gputune.store.imported import read_imported
 from gputune.store.record import Record
 from gputune.store.table import Table
 
@@ -30,6 +34,11 @@ def read_records(source: PathLike) -> Table:
     table = hdf5.read(path, len(recent))
     table.absorb(Table.of(recent))
     return table
+
+
+def read_results(path: Path) -> Table:
+    """A record file, or another tuner's results."""
+    return read_imported(path) if is_json(path) and not h5py.is_hdf5(path) else read_records(path)
 
 
 class RecordFile:
@@ -90,7 +99,7 @@ def merge(sources: Iterable[PathLike], output: PathLike) -> None:
     """Add the records of `sources` to `output`, which is created if need be. Merging again changes nothing."""
     merged, paths, file = Table.of([]), path_list("sources", sources, at_least=1), RecordFile(output)
     for source in paths:
-        merged.absorb(read_records(source))
+        merged.absorb(read_results(source))
     is_new = not os.path.exists(file.path)  # noqa: PTH110
     file.open()
     if is_new:  # while it is empty, it gets the readers of the most private source

@@ -18,6 +18,7 @@ PLACE = "place"  # the message is a hash of the folder of a SourceKernel's file
 REMOVED = "removed"  # a config has left its space, so its times do not count
 RESTORED = "restored"  # it has come back
 ACCEPT = "accept"  # someone accepted a regression; the message names its run, and its network if it is one's
+IMPORTED = "imported"  # another tuner's result; such a row has this as its evidence too
 
 MAX_MESSAGE = 400
 

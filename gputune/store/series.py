@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gputune.core.errors import InputError
 from gputune.core.kernel import Kernel
@@ -17,6 +18,7 @@ from gputune.core.versions import file_and_source, hashed_part
 from gputune.store.record import (
     ACCEPT,
     DROP,
+    IMPORTED,
     NAMES,
     PLACE,
     REMOVED,
@@ -132,8 +134,8 @@ class Series:
         _, first = np.unique(self.table.columns[column][self.rows], return_index=True)
         return [self.table.text(column, row) for row in self.rows[np.sort(first)]]
 
-    def of_kind(self, kind: str) -> Rows:
-        rows: Rows = self.rows[self.table.equals("kind", kind, rows=self.rows)]
+    def of_kind(self, *kinds: str) -> Rows:
+        rows: Rows = self.rows[self.table.equals("kind", *kinds, rows=self.rows)]
         return rows
 
     @property
@@ -203,13 +205,23 @@ class Series:
 
 
 def all_series(table: Table) -> list[Series]:
-    """In the order of their first records."""
-    if not len(table):
+    """Of our own runs, in the order of their first records."""
+    return _grouped(table, ~table.equals("kind", IMPORTED))
+
+
+def imported_series(table: Table) -> list[Series]:
+    """Of other tuners' results. These have no timings, and so no winner."""
+    return _grouped(table, table.equals("kind", IMPORTED))
+
+
+def _grouped(table: Table, wanted: NDArray[np.bool_]) -> list[Series]:
+    if not wanted.any():
         return []
     key = np.zeros(len(table), np.int64)
     for name in SERIES_COLUMNS:
         key = key * len(table.labels[name]) + table.columns[name]
     order = np.argsort(key, kind="stable")
+    order = order if wanted.all() else order[wanted[order]]
     timing, has_kernel = table.equals("kind", TRIAL, RETIME), ~table.equals("kernel", "")
     groups = sorted(np.split(order, np.flatnonzero(np.diff(key[order])) + 1), key=lambda rows: rows[0])
     moves = table.equals("kind", REMOVED, RESTORED)

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from gputune.store.series import Series
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.ops import OPERATORS, workload_from_dict
 from gputune.tuner.state import TaskState
+
+T = TypeVar("T")
 
 MOST_TRIALS = 2000  # from one series: its best, and an even spread of the rest
 
@@ -31,7 +34,8 @@ class Recorded(Experience):
     @cached_property
     def trials(self) -> list[Trial]:
         series = self._series
-        trials = series.trials(_thinned(series))
+        order = np.argsort(series.table.columns["seconds"][series.standing], kind="stable")
+        trials = series.trials(thinned(series.standing[order].tolist()))
         if series.workload["op"] not in OPERATORS:
             return trials
         operator = BuiltInKernel(workload_from_dict(series.workload), series.target)
@@ -65,7 +69,6 @@ def _kind(op: str, knobs: Config | set[str]) -> Hashable:
     return op if op in OPERATORS else (op, frozenset(knobs))
 
 
-def _thinned(series: Series) -> list[int]:
-    rows = series.standing[np.argsort(series.table.columns["seconds"][series.standing], kind="stable")]
+def thinned(ranked: Sequence[T]) -> list[T]:
     half = MOST_TRIALS // 2
-    return [*rows[:half], *rows[half :: max(1, len(rows) // half)]]
+    return [*ranked[:half], *ranked[half :: max(1, len(ranked) // half)]]

@@ -11,13 +11,15 @@ from gputune.runner.offline import OfflineRunner
 from gputune.search.protocol import Strategy
 from gputune.store.log import RunLog
 from gputune.store.record import NAMES, to_json
-from gputune.store.series import Series, all_series, best_series
+from gputune.store.series import Series, all_series, best_series, imported_series
+from gputune.store.table import Table
 from gputune.templates.built_in import BuiltInKernel
 from gputune.templates.user import UserKernel
 from gputune.tuner.carry import carried_over
 from gputune.tuner.corrections import correct_estimates
 from gputune.tuner.edits import follow_edits, note_place, with_several_versions, within_space
 from gputune.tuner.experience import share_experience
+from gputune.tuner.imported import learn_from_imported
 from gputune.tuner.networks import network_labels
 from gputune.tuner.result import TaskResult, summarise
 from gputune.tuner.retries import plan_retries, resting
@@ -32,7 +34,7 @@ def prepare(
     strategies: tuple[Strategy, Strategy],
     seed: int,
     run_log: RunLog,
-    older: Sequence[Series],
+    warm_start: Sequence[Table],
     deadline: float,
 ) -> list[TaskState]:
     """A state for each group, or none at all if the time runs out. `strategies` are for functions and for kernels."""
@@ -69,7 +71,10 @@ def prepare(
             is_changed = not is_named or state in edited or (isinstance(state.tunable, UserKernel) and not is_counted)
             if is_changed or state.doubtful:  # which wait for a number of runs
                 run_log.add(state.base, NAMES, None, Outcome())  # the run may have no other record for this task
+    older = [series for table in warm_start for series in all_series(table)]
     share_experience(states, [*unclaimed.values(), *older], deadline)
+    offered = [series for table in warm_start for series in imported_series(table)]
+    learn_from_imported(states, imported_series(run_log.earlier), offered)
     if isinstance(runner, OfflineRunner):
         correct_estimates(states, runner, [*recorded, *older])
     return states

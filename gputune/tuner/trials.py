@@ -6,8 +6,8 @@ from typing import Any
 from gputune.core.files import PathLike
 from gputune.core.space import config_from_key
 from gputune.store.file import read_records
-from gputune.store.record import TRIAL, optional
-from gputune.store.series import Series, all_series, best_series
+from gputune.store.record import IMPORTED, TRIAL, optional
+from gputune.store.series import Series, all_series, best_series, imported_series
 from gputune.tuner.result import billions_a_second
 
 TEXTS = ("failure", "message", "check", "device", "evidence", "cache", "template", "run")
@@ -16,7 +16,8 @@ COLUMNS = ("task", "seconds", "gflops", "gbps", "is_winner", "workload", *TEXTS,
 
 def load_trials(records: PathLike) -> list[dict[str, Any]]:
     """A dict for each trial, with a key for each knob, ready for `pandas.DataFrame`."""
-    return trial_rows(all_series(read_records(records)))
+    table = read_records(records)
+    return trial_rows(all_series(table) + imported_series(table))
 
 
 def trial_rows(series: list[Series]) -> list[dict[str, Any]]:
@@ -25,7 +26,7 @@ def trial_rows(series: list[Series]) -> list[dict[str, Any]]:
     found = []
     for one in series:
         table, name, latest = one.table, one.name, one.latest
-        for row in one.of_kind(TRIAL):
+        for row in one.of_kind(TRIAL, IMPORTED):
             config, seconds = table.text("config", row), optional(table.columns["seconds"][row])
             knobs = {f"knob_{knob}" if knob in COLUMNS else knob: v for knob, v in config_from_key(config).items()}
             found.append(

@@ -19,9 +19,8 @@ from gputune.search.evolutionary import Evolutionary
 from gputune.search.protocol import Strategy
 from gputune.search.replay import ReplayFunc, ReplayTrace
 from gputune.search.shortlist import Shortlist
-from gputune.store.file import path_list, read_records
+from gputune.store.file import path_list, read_results
 from gputune.store.log import RunLog
-from gputune.store.series import all_series
 from gputune.tuner.loop import Limits, TuningLoop
 from gputune.tuner.result import Event, TuneResult, joined
 from gputune.tuner.start import as_recorded, prepare
@@ -93,7 +92,7 @@ def tune(
     )
     options = RunnerOptions(runner, target, devices, cache, timeout, cluster, priority)
     paths = path_list("warm_start", warm_start or ())
-    older = [series for path in paths if time.monotonic() < deadline for series in all_series(read_records(path))]
+    older = [read_results(path) for path in paths if time.monotonic() < deadline]
 
     with ExitStack() as cleanup:
         kernel_runner = None

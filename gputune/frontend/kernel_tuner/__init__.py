@@ -1,0 +1,1 @@
+"""T1 problem files, as Kernel Tuner and KTT read them."""
