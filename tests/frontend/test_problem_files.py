@@ -32,6 +32,7 @@ ARGUMENTS = [
     {"Name": "n", "Type": "int32", "MemoryType": "Scalar", "FillValue": 300},
 ]
 REFERENCE = {"Name": "right", "TargetName": "y", "FillType": "Generator", "DataSource": "2 * (i % 7) + 5"}
+NEAR = REFERENCE | {"DataSource": "2 * (i % 7) + 5.01", "ValidationThreshold": 0.1}
 
 
 @pytest.fixture
@@ -42,8 +43,8 @@ def problem(tmp_path):
 
     def write(condition="block_size_x * items <= 128 and (block_size_x == 32 or items == 1)", **changes):
         parameters = [
-            {"Name": "block_size_x", "Type": "int", "Values": "[2**i for i in range(5, 7)]", "Default": 64},
-            {"Name": "items", "Type": "int", "Values": "list(range(1, 3+1))"},
+            {"Name": "block_size_x", "Type": "int", "Values": "[2**i for i in range(5, 7)]", "Default": 32},
+            {"Name": "items", "Type": "int", "Values": "list(range(1, 3+1))", "Default": 3},
         ]
         kernel = {"Language": "CUDA", "KernelName": "scale", "KernelFile": "scale.cu", "ProblemSize": [300]}
         kernel |= {"CompilerOptions": ["-std=c++11", "-O3", "-Iheaders", "-DSHIFT=1"]}
@@ -67,12 +68,10 @@ def with_x(**changes):
 
 
 @pytest.mark.long
-def test_a_problem_is_tuned_and_its_wrong_config_caught(problem, tmp_path, cli):
-    [task] = gt.tune(str(problem()), tmp_path / "r.h5", runner="offline").tasks
-    assert task.name == "scale" and task.check.startswith("cpu")
-    trials = [(row["block_size_x"], row["items"], row["failure"]) for row in gt.load_trials(tmp_path / "r.h5")]
-    assert trials[0] == (64, 1, None)
-    assert set(trials) == {(64, 1, None), (32, 1, None), (32, 2, None), (32, 3, "wrong")}
+def test_a_problem_is_tuned(problem, tmp_path, cli):
+    path = problem("block_size_x * items == 64", ReferenceArguments=[NEAR])
+    [task] = gt.tune(str(path), tmp_path / "r.h5", runner="offline").tasks
+    assert (task.name, task.trials) == ("scale", 2) and task.check.startswith("cpu")
     status, printed, _ = cli("show", tmp_path / "r.h5", "--t4")
     results = json.loads(printed)["results"]
     assert status == 0 and {each["name"] for one in results for each in one["measurements"]} == {"estimated_time"}
@@ -83,11 +82,12 @@ def test_a_gpu_run_tries_a_caches_best_and_checks_it(problem, tmp_path, standin,
     entries = {str(items): {"block_size_x": 32, "items": items, "time": 1e-9 / items} for items in (1, 2, 3)}
     cache = {"kernel_name": "scale", "tune_params_keys": ["block_size_x", "items"], "cache": entries}
     (tmp_path / "cache.json").write_text(json.dumps(cache | {"device_name": "Tesla V100-SXM2-32GB"}))
+    (tmp_path / "scale.cu").write_text("#define SHIFT 1\n#define block_size_y 1" + SOURCE)  # the stand-in drops flags
     records = tmp_path / "r.h5"
     assert cli("merge", tmp_path / "cache.json", "-o", records)[0] == 0
-    assert cli("tune", problem(), "--records", records, "--runner", "cuda", "--trials", 3)[0] == 0
+    assert cli("tune", problem(), "--records", records, "--runner", "cuda", "--trials", 2)[0] == 0
     ours = {row["items"]: row["failure"] for row in gt.load_trials(records) if row["evidence"] == "measured"}
-    assert ours == {1: None, 3: "wrong", 2: None}
+    assert ours == {3: "wrong", 2: None}
     [shown] = json.loads(cli("show", records, "--json")[1])["tasks"]
     assert shown["config"]["items"] != 3 and shown["seconds"] > 1e-9
     assert cli("export", records, "-o", tmp_path / "out")[0] == 0
@@ -97,7 +97,7 @@ def test_a_gpu_run_tries_a_caches_best_and_checks_it(problem, tmp_path, standin,
     ("changes", "grid"),
     [
         ({}, (5, 1, 1)),
-        ({"GridDivX": []}, (10, 1, 1)),
+        ({"GridDivX": [], "GridDivY": ["unused"]}, (10, 1, 1)),
         ({"ProblemSize": [300, "items * 3"], "GridDivY": ["2  # rows"]}, (5, 3, 1)),
         ({"ProblemSize": None, "GlobalSize": {"X": "640 / block_size_x", "Z": "items"}}, (20, 1, 2)),
         ({"ProblemSize": None, "GlobalSize": {"X": "300"}, "GlobalSizeType": "OpenCL"}, (10, 1, 1)),
@@ -116,7 +116,7 @@ def test_fill_types_and_data_files(problem, tmp_path):
         file["x"], file["other"] = values.reshape(2, -1), 0
 
     def filled(**changes):
-        return kernel_of(problem(**with_x(**changes)))._arrays["x"]
+        return tunable_of(kernel_of(problem(**with_x(**changes))), find_target(None)).cases()[0].inputs["x"]
 
     for fill, source in (("BinaryRaw", "x.bin"), ("BinaryHDF", "x.h5"), ("Generator", "i if i < 600 else 0")):
         got = filled(Type="half2", FillType=fill, DataSource=source)
@@ -127,6 +127,13 @@ def test_fill_types_and_data_files(problem, tmp_path):
     assert not np.array_equal(drawn, filled(Type="uint8", FillType="Random", FillValue=5, RandomSeed=9))
     with pytest.raises(gt.Error, match="has 1,200 bytes, but 300 of float64 take 2,400"):
         filled(Type="double", FillType="BinaryRaw", DataSource="x.bin")
+
+
+@pytest.mark.long
+def test_a_threshold_may_be_for_the_sum_of_the_errors(problem):
+    near = NEAR | {"ValidationMethod": "AbsoluteDifference"}
+    [task] = gt.tune(problem("block_size_x == 64 and items == 1", ReferenceArguments=[near]), runner="offline").tasks
+    assert "wrong" in task.failure
 
 
 def test_records_follow_the_grid_and_the_reference(problem):

@@ -1,23 +1,21 @@
 """A T1 problem file becomes a SourceKernel."""
 
 import re
-import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from gputune.core.errors import InputError, one_of, shown
-from gputune.core.json_file import NUMBER, Fields, parsed, read_text
+from gputune.core.json_file import Fields, parsed, read_text
 from gputune.core.space import Config, Space
 from gputune.frontend.kernel_tuner.arguments import Arguments, located
 from gputune.frontend.kernel_tuner.expression import MANY_STEPS, Expression
+from gputune.frontend.kernel_tuner.references import check_keywords
 from gputune.templates.source_kernel import SourceKernel
 from gputune.templates.user_source import split_flags
 
 AXES = "XYZ"
 IDLE_OPTION = re.compile(r"-O\d|--?std=c\+\+(03|11|14)")  # NVRTC always optimizes, and our headers need C++17
-RELATIVE = "SideBySideRelativeComparison"
-VALIDATION_METHODS = ("SideBySideComparison", "AbsoluteDifference", RELATIVE)
 
 
 def read_problem(path: Path) -> SourceKernel:
@@ -56,7 +54,7 @@ def _kernel(file: Fields, folder: Path) -> SourceKernel:
         shared_bytes=spec.get("SharedMemory", int, default=0),
         default=default if default in space else None,
         flags=[option for option in options if not IDLE_OPTION.fullmatch(option)],
-        **_check(spec.parts("ReferenceArguments", ()), arguments),
+        **check_keywords(spec.parts("ReferenceArguments", ()), arguments),
     )
 
 
@@ -99,14 +97,16 @@ def _grid(spec: Fields, knobs: Collection[str], block: list[str]) -> list[str]:
     if sizes := terms("ProblemSize"):
         if len(sizes) > len(AXES):
             raise InputError(f"{spec.place('ProblemSize')} has more than three sizes")
-        divisors = [terms(f"GridDiv{axis}") or [threads] for axis, threads in zip(AXES, block, strict=True)]
+        divisors = [
+            terms(f"GridDiv{axis}") or [threads] for axis, threads in zip(AXES[: len(sizes)], block, strict=False)
+        ]
     else:
         sizes, kind = _axes(spec.part("GlobalSize"), knobs), spec.get("GlobalSizeType", str, default="CUDA")
         if one_of(spec.place("GlobalSizeType"), kind, ("CUDA", "OpenCL", "Vulkan")) != "OpenCL":
             return sizes
         divisors = [[threads] for threads in block]
     products = [" * ".join(f"int({term})" for term in each) for each in divisors]
-    return [f"ceil(int({size}) / ({product}))" for size, product in zip(sizes, products, strict=False)]
+    return [f"ceil(int({size}) / ({product}))" for size, product in zip(sizes, products, strict=True)]
 
 
 def _geometry(what: str, axes: list[str], space: Space, default: Config) -> Callable[[Config], Any]:
@@ -115,26 +115,3 @@ def _geometry(what: str, axes: list[str], space: Space, default: Config) -> Call
     if default in space:
         expression(default)  # so that a mistake shows at once
     return lambda config, text=text: expression(config)  # type: ignore[misc]  # the records follow that text
-
-
-def _check(specs: list[Fields], arguments: Arguments) -> Mapping[str, Any]:
-    """SourceKernel's keywords for the reference arguments."""
-    if not specs:
-        return {}
-    answers = dict(map(arguments.expected, specs))
-    checksum = zlib.crc32(b"".join(name.encode() + values.tobytes() for name, values in answers.items()))
-    written = dict.fromkeys(arguments.writable) | answers
-    allowed = set(map(_allowed, specs))
-    if len(allowed) > 1:
-        raise InputError("the ReferenceArguments must have one ValidationMethod and ValidationThreshold")
-    [(rtol, atol)] = allowed
-    return {"reference": lambda _, checksum=checksum: written, "rtol": rtol, "atol": atol}
-
-
-def _allowed(spec: Fields) -> tuple[float | None, float | None]:
-    """The relative and the absolute error."""
-    method = spec.get("ValidationMethod", str, default=VALIDATION_METHODS[0])
-    one_of(spec.place("ValidationMethod"), method, VALIDATION_METHODS)
-    if (threshold := spec.get("ValidationThreshold", *NUMBER, default=None)) is None:
-        return None, None
-    return (threshold, None) if method == RELATIVE else (0, threshold)
