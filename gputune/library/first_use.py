@@ -1,5 +1,6 @@
 """Every kernel is loaded here, and on a GPU none is let through before it has passed on that model."""
 
+import random
 import warnings
 from collections.abc import Callable, Iterable
 
@@ -9,7 +10,7 @@ from gputune.core.digest import digest_of
 from gputune.core.errors import Error
 from gputune.core.kernel import Launcher
 from gputune.core.space import Config, config_key
-from gputune.core.trial import MEASURED, Failure, TrialError
+from gputune.core.trial import MEASURED, UNCHECKED, Failure, TrialError
 from gputune.core.versions import hashed_part
 from gputune.library.checks.generated import generated_probes
 from gputune.library.checks.on_gpu import run_probe
@@ -25,6 +26,7 @@ from gputune.templates.tunable import Tunable
 from gputune.templates.user import UserKernel
 
 ITS_OWN_FAULT = (Failure.COMPILE, Failure.LAUNCH)
+MOST_DRAWN = 16
 
 
 class CheckWarning(UserWarning):
@@ -126,14 +128,20 @@ class Gate:
     def _peers(self, tunable: UserKernel) -> list[Config]:
         """The configs that stand in for a reference: the winner, and those that agreed with it when it was tuned.
 
-        Where none is recorded, the runners-up and the default take their place.
+        Where none is recorded, the runners-up and the default take their place. A winner that nothing has checked gets
+        others too, until two can outvote it.
         """
         if tunable.has_reference or isinstance(tunable.template, Stored) or not self._may_compile:
             return []
         if (winner := self._catalog.find(tunable)) is None or winner._entry is None:
             return []
         others = witnesses_in(winner._entry.check) or [*winner._entry.runners_up, tunable.default()]
-        return [config for config in (winner.config, *others) if config in tunable.space()]
+        peers = [config for config in (winner.config, *others) if config in tunable.space()]
+        if winner._entry.check.startswith(UNCHECKED):
+            for config in map(tunable.space().sample, [random.Random(0)] * MOST_DRAWN):
+                if config is not None and config not in peers and len(set(map(config_key, peers))) < 3:
+                    peers.append(config)
+        return peers
 
     def _key(self, tunable: Tunable | None, match: Match) -> str:
         """Mending a user's reference overturns a verdict too, and so do other configs to compare with."""

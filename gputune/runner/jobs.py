@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from gputune.backend import nvrtc
 from gputune.backend.device import run_launches
 from gputune.backend.gpu import Gpu, GpuInfo, count_gpus, describe_gpu, trial_failures
+from gputune.backend.host.causes import CannotTell
 from gputune.backend.host.device import HostDevice
 from gputune.core.errors import Error
 from gputune.core.kernel import INOUT, DeviceArray, Kernel
@@ -78,12 +79,17 @@ def check_on_host(tunable: Tunable, config: Config, timeout: float) -> str:
         for needed in [config] if tunable.has_reference else [config, tunable.witness]:
             if reason := why_not_on_host(tunable, needed, devices[0]):
                 return f"{UNCHECKED}: {reason}"
-    cases = [case.at(config) for case in cases_on(devices[0], subject)]
-    for device, case in zip(itertools.cycle(devices), cases * 2 if len(cases) == 1 else cases):
-        allow(SETUP_SECONDS)
-        launcher = device.load(kernel)
-        limit = timeout + (subject.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS
-        check_within(limit, device, kernel, launcher, case, subject.tolerance(config, case))
+    try:
+        cases = [case.at(config) for case in cases_on(devices[0], subject)]
+        for device, case in zip(itertools.cycle(devices), cases * 2 if len(cases) == 1 else cases):
+            allow(SETUP_SECONDS)
+            launcher = device.load(kernel)
+            limit = timeout + (subject.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS
+            check_within(limit, device, kernel, launcher, case, subject.tolerance(config, case))
+    except CannotTell as error:
+        return f"{UNCHECKED}: {error.message}"
+    if doubt := devices[0].doubt or devices[1].doubt:
+        return f"{UNCHECKED}: {doubt}"
     return described(f"cpu, {extent}", tunable, config)
 
 
@@ -92,7 +98,10 @@ def outputs_on_host(tunable: UserKernel, config: Config, timeout: float) -> Outp
     device = HostDevice(capability=tunable.target.capability)
     if why_not_on_host(tunable, config, device):
         return None
-    return [case.expected for case in answered_by(config, device, tunable, tunable.cases(), timeout)]
+    try:
+        return [case.expected for case in answered_by(config, device, tunable, tunable.cases(), timeout)]
+    except CannotTell:
+        return None
 
 
 def outputs_on_gpu(tunable: UserKernel, config: Config, timeout: float) -> Outputs | None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gputune.backend.device import Device
+from gputune.backend.host.causes import CannotTell, why_unbuilt
 from gputune.backend.host.device import MAX_BUFFERS, HostDevice
 from gputune.core.kernel import WRITTEN, Kernel
 from gputune.core.space import Config, config_from_key, config_key
@@ -31,6 +32,8 @@ def cases_on(device: Device, tunable: Tunable) -> list[Case]:
     cases, witness = tunable.cases(), tunable.witness
     try:
         return answered_by(witness, device, tunable, cases)
+    except CannotTell:
+        raise
     except TrialError as error:
         raise TrialError(error.failure, f"{config_key(witness)}, {AS_REFERENCE}: {error.message}") from error
 
@@ -90,6 +93,5 @@ def why_not_on_host(tunable: UserKernel, config: Config, device: HostDevice) -> 
     except TrialError as error:  # NVRTC has taken it, so it uses what only a GPU has
         if re.search(r"\b(asm|__asm__|__asm)\b", only_code(kernel.source)):
             return "the CPU cannot run inline PTX"
-        first_error = error.message.split("failed: ", 1)[-1].splitlines()[0]
-        return f"the CPU cannot run it ({first_error[:200]})"
+        return why_unbuilt(error.message)
     return None

@@ -99,8 +99,6 @@ class Worker:
             self.kill()
             status = self._process.returncode or 0
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            if -status == signal.SIGILL:  # how the CPU's own checks of a user's kernel stop it
-                cause = f"{cause}, as after a misaligned access or an index outside a declared array"
             kind = WorkerKilled if -status in (signal.SIGKILL, signal.SIGTERM) else TrialError
             raise kind(Failure.FAULT, f"the worker process died: {cause}") from None
         self.kill()

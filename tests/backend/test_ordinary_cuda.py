@@ -242,3 +242,85 @@ def test_dynamic_shared_memory_in_its_usual_spellings(results):
 def test_the_cpu_names_what_a_gpu_leaves_undefined(expression, message, results):
     with pytest.raises(TrialError, match=message):
         results([expression], REALS, ("float",) * 2, "float32")
+
+
+INTEGERS = {
+    **{"signed char": "i1", "unsigned char": "u1", "short": "i2", "unsigned short": "u2"},
+    **{"int": "i4", "unsigned": "u4", "long long": "i8", "unsigned long long": "u8"},
+}
+EDGES = [0.75, 3.5, 200, 300, 40000, 70000, 2**31, 3e9, 2**32, 1e10, 2**63, 1e19, 2**64, 1e30, np.inf, np.nan]
+
+
+def converted(x, to, widened):
+    """By PTX's cvt. NVRTC `widened` a float's or double's conversion to 32 bits, and keeps the low ones."""
+    limits = np.iinfo(f"{to[0]}4" if widened and to[1] < "4" else to)
+    of_nan = 1 << limits.bits - 1 if x.itemsize == 8 or to[1] == "8" else 0
+    wanted = [of_nan if np.isnan(each) else int(min(max(each, limits.min), limits.max)) for each in x.tolist()]
+    return np.array([each % 2**64 for each in wanted], np.uint64).astype(to).astype(np.int64)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("c_type", "dtype"), [("float", "f4"), ("double", "f8"), ("__half", "f2"), ("__nv_bfloat16", ml_dtypes.bfloat16)]
+)
+def test_conversions_to_integers_saturate(c_type, dtype, results):
+    with np.errstate(over="ignore"):
+        x = np.array([*EDGES, *np.negative(EDGES)]).astype(dtype)
+    before = """#include <cuda_fp16.h>
+    #include <cuda_bf16.h>
+    template <class To, class From> __device__ __noinline__ To implicitly(From x) { return x; }"""
+    expected = {}
+    for name, to in INTEGERS.items():
+        expected[f"({name})x"] = expected[f"implicitly<{name}>(x)"] = converted(x, to, widened=x.itemsize > 2)
+    if x.itemsize > 2:
+        in_a_loop = (
+            "[&] { unsigned char c = 0; for (unsigned j = 0; j <= i; ++j) c = x, __syncwarp(1u << i); return c; }()"
+        )
+        expected[in_a_loop] = expected["(unsigned char)x"]
+        expected[f"__{c_type}2int_rz(x)"], expected[f"__{c_type}2ull_rz(x)"] = (
+            expected["(int)x"],
+            converted(x, "u8", True),
+        )
+    for expression, got in results(expected, x, (c_type, "long long"), "int64", before).items():
+        np.testing.assert_array_equal(got, expected[expression], expression)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_on", [True, False])
+def test_products_are_fused_and_denormals_flushed(is_on, results):
+    x = np.full(32, 1 + 2**-12, np.float32)  # whose square is 2^-24 above a float
+    expected = {
+        "x * x - 1.00048828125f": 2**-24 * is_on,
+        "__fmul_rn(xs[i ^ 1], x) - 1.00048828125f": 0,
+        "x * 1e-20f * 1e-20f > 0": not is_on,
+        "min(x * NAN, 2.0) + max(3.0, x * NAN)": 5,
+        "min(-int(x), 7u)": 7,
+    }
+    flags = ["--ftz=true"] if is_on else ["--fmad=false"]
+    assert_all(results(expected, x, ("float",) * 2, "float32", flags=flags), expected)
+    assert np.float32(1e-20) * np.float32(1e-20) > 0  # the process's own arithmetic is as it was
+
+
+@pytest.mark.long
+def test_alignments(results):
+    before = """struct alignas(8) Pair { float a, b; };
+    struct __align__(32) Wide { float a; };
+    struct __builtin_align__(16) Made { float a; __device__ Made() {} };
+    struct Inner { char a; alignas(double) char b; };
+    __constant__ alignas(64) float table[3];
+    __device__ unsigned past(const volatile void* at, int bytes) { return size_t(at) % bytes; }"""
+    declarations = (
+        "alignas(64) float a[3]",
+        "float a alignas(64) [3]",
+        "__shared__  alignas(64) float a[3]",
+        "alignas(64) __shared__ float a[3]",
+        "__shared__ alignas(16 * sizeof(float)) float a[3]",
+        "__shared__ static __align__(64) Made a[3]",
+        "__shared__ float a[3] __attribute__((aligned(64)))",
+        "extern __shared__ __align__(64) float a[]",
+        "alignas(64) extern __shared__ float b[]; auto a = b",
+        "extern __shared__ float c[] __attribute__((aligned(64))); auto a = c",
+    )
+    expected = {f"[] {{ {each}; return past(a, 64); }}()": 0 for each in declarations}
+    expected |= {"alignof(Pair) + alignof(Wide) + alignof(Made) + sizeof(Inner) + past(table, 64)": 72}
+    assert_all(results(expected, WORDS, ("unsigned",) * 2, "uint32", before, shared_bytes=64), expected)

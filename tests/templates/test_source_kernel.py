@@ -230,7 +230,7 @@ def test_inline_ptx_is_compiled_and_ranked_but_said_to_be_unchecked(tmp_path, cl
 
 @pytest.mark.parametrize("header", ["mma.h", "cub/block/block_reduce.cuh"])
 def test_so_is_a_header_that_the_cpu_lacks(header, standin, tmp_path):
-    assert f"no twin of {header}" in checked(saxpy(tmp_path, f"#include <{header}>\n{SAXPY}"))
+    assert f"({header})" in checked(saxpy(tmp_path, f"#include <{header}>\n{SAXPY}"))
 
 
 def test_a_struct_is_no_vector_and_a_const_takes_no_copy(tmp_path):

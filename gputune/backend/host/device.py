@@ -14,7 +14,9 @@ from gputune.backend import includes, nvrtc
 from gputune.backend.array_kernels import ArrayKernels
 from gputune.backend.cache import CompileError, find_compiler, load_library
 from gputune.backend.device import Device
-from gputune.backend.host.dialect import for_the_host, shared_options
+from gputune.backend.host.causes import CannotTell
+from gputune.backend.host.dialect import for_the_host
+from gputune.backend.host.options import is_on, user_options
 from gputune.core.errors import Error
 from gputune.core.kernel import Kernel, Launch, Launcher, Upload, is_built_in
 from gputune.core.trial import Failure, TrialError
@@ -33,8 +35,6 @@ OPTIONS = (
     f"-I{FOLDER}",
     f"-I{includes.FOLDER}",
 )
-# Kernels that do not use load() and store() get their alignment and their arrays' indices checked by the compiler.
-TRAPS = ("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error")
 
 _one_launch_at_a_time = threading.Lock()  # the runtime has a single set of fibers
 
@@ -61,8 +61,10 @@ class _LaunchRequest(ctypes.Structure):
         ("block_count", ctypes.c_longlong),
         ("backwards", ctypes.c_int),
         ("capability", ctypes.c_int),
+        ("flushes", ctypes.c_int),
         ("own_shared", ctypes.c_void_p),
         ("traffic", Traffic),
+        ("doubt", ctypes.c_char_p),
     )
 
 
@@ -107,20 +109,20 @@ class HostModule:
         built_in = is_built_in(source)
         text = "\n".join(
             [
-                f'#include "{"twins.h" if built_in else "ordinary.h"}"',
-                '#line 1 "kernel.cu"',
-                source if built_in else for_the_host(source),
+                f'#include "twins.h"\n#line 1 "kernel.cu"\n{source}' if built_in else for_the_host(source, flags),
                 *(f"GPUTUNE_EXPORT({_exported(entry)}, {entry})" for entry in sorted(set(entries))),
                 *(f"GPUTUNE_VISIBLE void* gputune_find_{name}() {{ return (void*)&{name}; }}" for name in constants),
                 "static __thread char gputune_anchor;",
                 "GPUTUNE_VISIBLE void* gputune_shared() { return &gputune_anchor; }",
             ]
         )
-        options = [*OPTIONS, "-O2", *shared_options(flags), *(["-DGPUTUNE_TRACE"] if trace else [])]
+        options = [*OPTIONS, "-O2", *(["-DGPUTUNE_TRACE"] if trace else [])]
         if not built_in:
-            options += [*TRAPS, f"-D__CUDA_ARCH__={10 * capability}"]
+            options += [*user_options(host_compiler()[0], source, flags), f"-D__CUDA_ARCH__={10 * capability}"]
             options += map("-D__CUDACC_VER_{}__={}".format, ("MAJOR", "MINOR"), nvrtc.version())
         self._run, self._capability = host_runtime(), capability
+        self._flushes = not built_in and is_on("ftz", flags, any("use_fast_math" in flag for flag in flags))
+        self.doubt = ""  # why a right output of the launches so far would prove nothing
         try:
             self._library = load_library([*host_compiler(), *options], text, ".cpp", *_headers())
         except CompileError as error:
@@ -158,10 +160,15 @@ class HostModule:
             block_count=len(blocks),
             backwards=backwards,
             capability=self._capability,
+            flushes=self._flushes,
             own_shared=self._own_shared,
         )
         with _one_launch_at_a_time:
-            problem = self._run(ctypes.byref(request))
+            problem, doubt = self._run(ctypes.byref(request)), request.doubt.decode(errors="replace")
+        if doubt:
+            self.doubt = f"the CPU cannot tell what a GPU makes of {doubt}"
+        if problem == b"":
+            raise CannotTell(Failure.FAULT, self.doubt)
         if problem:
             raise TrialError(Failure.FAULT, f"{launch.entry}: {problem.decode()}")
         traffic: Traffic = request.traffic
@@ -171,6 +178,7 @@ class HostModule:
 class HostDevice(Device):
     def __init__(self, backwards: bool = False, capability: int = 70) -> None:
         self.backwards = backwards
+        self.doubt = ""  # as in HostModule, for all its kernels
         self._capability = capability  # for the tensor cores' rounding, and a user's tests of __CUDA_ARCH__
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
@@ -199,7 +207,13 @@ class HostDevice(Device):
     def load(self, kernel: Kernel, cubin: Path | None = None) -> Launcher:
         entries, constants = ([launch.entry for launch in each] for each in (kernel.launches, kernel.uploading))
         module = HostModule(kernel.source, entries, kernel.flags, constants=constants, capability=self._capability)
-        return lambda launch, arrays: module.launch(launch, arrays, self.backwards)
+
+        def run(launch: Launch, arrays: Sequence[Array]) -> Traffic:
+            traffic = module.launch(launch, arrays, self.backwards)
+            self.doubt = self.doubt or module.doubt
+            return traffic
+
+        return run
 
 
 @cache

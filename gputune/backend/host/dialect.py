@@ -1,10 +1,9 @@
 """The few changes that make a user's CUDA source C++ for the host compiler."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from gputune.backend.cache import cache_path, read_cached, write_cached
-from gputune.backend.includes import INCLUDE, stand_in, without_knobs
+from gputune.backend.includes import INCLUDE, stand_in
 
 # The header of ours for each of CUDA's. ordinary.h has all that the first ones declare.
 TWINS = {
@@ -14,37 +13,38 @@ TWINS = {
     **dict.fromkeys(("cooperative_groups.h", "cooperative_groups/reduce.h"), "groups.h"),
     "cuComplex.h": "complex_numbers.h",
 }
-ALIGNED = r"(?:__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)"
-ALIGNAS = re.compile(r"(?<=__shared__ )alignas\s*\(")
-EXTERN_SHARED = re.compile(r"(?:\bvolatile\s+)?\b(?:extern|__shared__)\b([^;{}=\[]*?)(\w+)\s*\[\s*\]([^;{}=]*);")
+ARGUMENT = r"\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+ALIGNAS = re.compile(rf"\b(__shared__\s+)(alignas{ARGUMENT})")  # which C++ wants first
+NOT_THE_TYPE = re.compile(
+    rf"\b(?:__align__|__builtin_align__|__attribute__|alignas){ARGUMENT}|\b(?:extern|__shared__|__device__)\b"
+)
+EXTERN_SHARED = re.compile(r"(\bvolatile\s+)?\b(?:extern|__shared__)\b([^;{}=\[]*?)(\w+)\s*\[\s*\]([^;{}=]*);")
 
 
-def for_the_host(source: str) -> str:
-    """Any other header is made to fail: one of a CUDA toolkit that is installed would declare what nothing defines."""
-    source = INCLUDE.sub(lambda match: f'#include "{_twin(match[1], source)}"', source)
-    source = EXTERN_SHARED.sub(_as_pointer, source)
-    return ALIGNAS.sub("__align__(", source)  # which, unlike alignas, may follow __shared__
+def for_the_host(source: str, flags: Sequence[str]) -> str:
+    """Our headers come first, out of the reach of the user's macros.
 
-
-def _twin(header: str, source: str) -> str:
-    """A file that includes it without the knobs, so that each line of the source keeps its number."""
-    if not (twin := TWINS.get(header) or stand_in(header)):
-        return f"no twin of {header}"
-    text = without_knobs(f"#include <{twin}>\n", source).encode()
-    if read_cached(path := cache_path(".h", text)) != text:
-        write_cached(path, text)
-    return str(path)
+    Any other header is made to fail: one of a CUDA toolkit that is installed would declare what nothing defines.
+    """
+    twins = {header: TWINS.get(header) or stand_in(header) for header in INCLUDE.findall(source)}
+    first = [f'#include "{twin}"' for twin in ("ordinary.h", *twins.values()) if twin]
+    source = INCLUDE.sub(lambda match: "" if twins[match[1]] else f'#include "no twin of {match[1]}"', source)
+    source = ALIGNAS.sub(r"\2 \1", EXTERN_SHARED.sub(_as_pointer, source))
+    return "\n".join([*first, *_macros(flags), '#line 1 "kernel.cu"', source])
 
 
 def _as_pointer(match: re.Match[str]) -> str:
     """C++ has no array of unknown size that the launch sizes."""
     if not {"extern", "__shared__"} <= set(re.findall(r"\w+", match[0])):
         return match[0]
-    element, rows = (re.sub(rf"{ALIGNED}|\b(?:extern|__shared__|__device__)\b", "", part) for part in match.group(1, 3))
-    return f"auto* const {match[2]} = reinterpret_cast<{element} (*){rows}>(gputune_dynamic);"
+    element, rows = (NOT_THE_TYPE.sub("", part) for part in ((match[1] or "") + match[2], match[4]))
+    return f"auto* const {match[3]} = reinterpret_cast<{element} (*){rows}>(gputune_dynamic);"
 
 
-def shared_options(flags: Sequence[str]) -> list[str]:
-    """Those of NVRTC's that the host compiler needs too."""
-    spelt = (re.sub("^--define-macro=", "-D", flag).replace("--std=", "-std=") for flag in flags)
-    return [flag for flag in spelt if flag.startswith(("-D", "-U", "-std=c++2"))]
+def _macros(flags: Sequence[str]) -> Iterator[str]:
+    """NVRTC's -D and -U, as directives."""
+    for flag in flags:
+        if found := re.fullmatch(r"(?:-D|--define-macro=)\s*([^=]+)(?:=(.*))?", flag):
+            yield f"#define {found[1]} {'1' if found[2] is None else found[2]}"
+        elif found := re.fullmatch(r"(?:-U|--undefine-macro=)\s*(\w+)", flag):
+            yield f"#undef {found[1]}"

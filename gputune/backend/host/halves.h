@@ -71,6 +71,11 @@ struct Narrow {
         T(float x) : gputune_bits(Format::bits(x)) {}                                                      \
         T(double x) : gputune_bits(Format::bits(x)) {}                                                     \
         operator float() const { return Format::value(gputune_bits); }                                     \
+        template <class Integer, class = decltype(Integer() << 0)>                                         \
+        operator Integer() const {                                                                         \
+            if constexpr (Integer(2) == 1) return float(*this) != 0;                                       \
+            else return gputune::whole<Integer>(float(*this), gputune::rz);                                \
+        }                                                                                                  \
         operator T##_raw() const { return {gputune_bits}; }                                                \
     };                                                                                                     \
     struct alignas(4) T##2 {                                                                               \

@@ -36,11 +36,13 @@ template <class T> bool isnan(T x) { return x != x; }
 template <class T> bool isinf(T x) { return __builtin_isinf(double(x)); }
 template <class T> bool isfinite(T x) { return __builtin_isfinite(double(x)); }
 template <class T> bool signbit(T x) { return __builtin_signbit(double(x)); }
-// These two pass over a NaN.
+// These pass over a NaN.
 inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
-inline double min(double a, double b) { return fmin(a, b); }
-inline double max(double a, double b) { return fmax(a, b); }
+#define GPUTUNE_EXTREMES(A, B)                         \
+    inline double min(A a, B b) { return fmin(a, b); } \
+    inline double max(A a, B b) { return fmax(a, b); }
+GPUTUNE_EXTREMES(double, double) GPUTUNE_EXTREMES(float, double) GPUTUNE_EXTREMES(double, float)
 
 constexpr double GPUTUNE_PI = 3.141592653589793;
 #define GPUTUNE_OWN(name, expression) \
@@ -83,19 +85,21 @@ enum Rounding { rn, rz, ru, rd };
 
 template <class T>
 T rounded(long double exact, Rounding mode) {
-    const T nearest = T(exact);
+    const volatile T nearest = T(exact);  // so that it is never fused with the next operation
     const bool up = mode == ru || (mode == rz && exact < 0);
     if (mode == rn || nearest == exact || (nearest > exact) == up) return nearest;
     const T towards = up ? __builtin_huge_val() : -__builtin_huge_val();
     return sizeof(T) == 4 ? nextafterf(nearest, towards) : nextafter(nearest, towards);
 }
 
-// It saturates, and a NaN gives zero.
-template <class T>
-T whole(double x, Rounding mode) {
+// PTX's cvt. It saturates. A NaN gives zero, or just the top bit if either type has 64 bits.
+template <class T, class From>
+T whole(From given, Rounding mode) {
+    double x = given;
+    if (x != x) return sizeof(From) == 8 || sizeof(T) == 8 ? T(1ull << (8 * sizeof(T) - 1)) : 0;
     constexpr T highest = T(~0ull >> (64 - 8 * sizeof(T) + (T(-1) < 0))), lowest = T(-1) < 0 ? -highest - 1 : 0;
     x = mode == rn ? rint(x) : mode == rz ? trunc(x) : mode == ru ? ceil(x) : floor(x);
-    return x != x ? 0 : x >= highest ? highest : x <= lowest ? lowest : T(x);
+    return x >= highest ? highest : x <= lowest ? lowest : T(x);
 }
 }  // namespace gputune
 

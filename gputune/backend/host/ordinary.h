@@ -4,7 +4,10 @@
 #include "prelude.h"
 
 #define __CUDACC__
-#define __noinline__ __attribute__((noinline))
+#define __noinline__ __attribute__((__noinline__))
+#undef __shared__
+#define __shared__ thread_local  // which, unlike __thread, may come before `static`, and takes a type with a constructor
+#define __builtin_align__ __align__
 #define __managed__
 #define __grid_constant__
 #define __maxnreg__(registers)
@@ -19,7 +22,7 @@ extern "C" int printf(const char*, ...);
 extern "C" void* memcpy(void*, const void*, size_t) noexcept;
 extern "C" void* memset(void*, int, size_t) noexcept;
 
-alignas(128) static char gputune_dynamic[gputune::MAX_SHARED_BYTES];
+alignas(1024) static char gputune_dynamic[gputune::MAX_SHARED_BYTES];
 GPUTUNE_VISIBLE void* gputune_find_gputune_dynamic() { return gputune_dynamic; }
 
 inline void __threadfence() {}
@@ -60,3 +63,5 @@ struct dim3 : uint3 {
 
 #include "maths.h"
 #include "integers.h"
+#include "undefined.h"
+#include "conversions.h"

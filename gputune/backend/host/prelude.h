@@ -9,7 +9,7 @@
 #define __constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __align__(bytes) __attribute__((__aligned__(bytes)))
 // Thread-local storage is one block of memory for the whole library, which the runtime can poison.
 #define __shared__ __thread
 
@@ -92,7 +92,7 @@ void gputune_call(Runtime* given, void (*kernel)(Parameters...), void* const* ar
 #include "warp.h"
 #include "atomics.h"
 
-#define GPUTUNE_VISIBLE extern "C" __attribute__((visibility("default")))
+#define GPUTUNE_VISIBLE extern "C" __attribute__((__visibility__("default")))
 #define GPUTUNE_EXPORT(gputune_name, ...)                                                                         \
     GPUTUNE_VISIBLE void gputune_call_##gputune_name(gputune::Runtime* gputune_0, void* const* gputune_1, int gputune_2) { \
         gputune_call(gputune_0, &__VA_ARGS__, gputune_1, gputune_2);                                              \

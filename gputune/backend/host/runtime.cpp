@@ -12,6 +12,7 @@
 #include <cstring>
 #include <deque>
 
+#include "lockstep.h"
 #include "runtime.h"
 #include "tensor_sums.h"
 #include "traffic.h"
@@ -48,8 +49,9 @@ Fiber* current;
 jmp_buf scheduler, failure;
 Entry entry;
 void* const* entry_args;
-char message[256];
+char message[256], doubted[256];
 Tracer tracer;
+VolatileAccesses volatile_accesses;
 alignas(128) char shared_memory[MAX_SHARED_BYTES];
 
 void suspend(State state) {
@@ -71,6 +73,23 @@ void fiber_main() {
              int(current - fibers));
     _longjmp(failure, 1);
 }
+
+void doubt(const char* what, const char* file, int line, bool goes_on) {
+    if (goes_on && *doubted) return;
+    snprintf(doubted, sizeof doubted, file ? "%s (%s, line %d)" : "%s", what, file, line);
+    if (!goes_on) *message = 0, _longjmp(failure, 1);
+}
+
+// While it lives, denormal numbers count as zero.
+struct Flushing {
+#ifdef __x86_64__
+    const unsigned before = __builtin_ia32_stmxcsr();
+    explicit Flushing(bool on) { __builtin_ia32_ldmxcsr(on ? before | 0x8040 : before); }
+    ~Flushing() { __builtin_ia32_ldmxcsr(before); }
+#else
+    explicit Flushing(bool) {}
+#endif
+};
 
 [[noreturn]] void create(Fiber& fiber) {
     if (!fiber.stack) {
@@ -117,6 +136,7 @@ bool try_operation(Fiber* lanes, int count, const Fiber& asking) {
 // Run a warp until each lane has exited or reached a block barrier.
 void run_warp(Fiber* lanes, int count, bool backwards) {
     for (;;) {
+        volatile_accesses.forget();
         for (int i = 0; i < count; ++i) {
             Fiber& lane = lanes[backwards ? count - 1 - i : i];
             if (lane.state == State::ready) resume(lane);
@@ -201,12 +221,13 @@ struct LaunchRequest {
     long long arg_bytes[MAX_BUFFERS];
     int scalar_bytes[MAX_BUFFERS];
     long long first_block, block_count;
-    int backwards, capability;
+    int backwards, capability, flushes;
     char* own_shared;  // where a user's kernel has its dynamic shared memory, followed by a guard
     Traffic traffic;  // filled in, for a kernel built with GPUTUNE_TRACE
+    const char* doubt;  // filled in: what makes the result on a GPU unknown, or an empty text
 };
 
-// Returns null, or what went wrong.
+// Returns null, or what went wrong. That is empty if a doubt stopped the launch.
 extern "C" __attribute__((visibility("default"))) const char* gputune_launch(LaunchRequest* request) {
     runtime.block_dim = request->block;
     runtime.grid_dim = request->grid;
@@ -229,6 +250,13 @@ extern "C" __attribute__((visibility("default"))) const char* gputune_launch(Lau
     runtime.tensor_sums = tensor_sums;
     runtime.capability = request->capability;
     runtime.fail = fail;
+    runtime.doubt = doubt;
+    runtime.volatile_access = [](const void* address, bool is_store) {
+        if (auto what = volatile_accesses.note(address, (current - fibers) % 32, is_store)) doubt(what, nullptr, 0, false);
+    };
+    request->doubt = doubted;
+    *doubted = 0;
+    const Flushing flushing(request->flushes);
     entry = request->entry;
     entry_args = request->args;
     tracer = {};

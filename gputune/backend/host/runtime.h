@@ -33,6 +33,9 @@ struct Runtime {
     void (*tensor_sums)(float* c, const float* a, const float* b, int m, int n, int k, TensorType, int capability);
     void (*trace)(int line, Address address, int bytes, bool is_store, bool active);
     void (*fail)(const char* what, long long number);  // does not return
+    // The result on a GPU is not known. Unless it `goes_on`, it does not return.
+    void (*doubt)(const char* what, const char* file, int line, bool goes_on);
+    void (*volatile_access)(const void* address, bool is_store);
 };
 
 }  // namespace gputune
