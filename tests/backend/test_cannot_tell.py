@@ -60,7 +60,7 @@ def test_a_users_macros_do_not_reach_the_cpus_headers(tmp_path):
     path = written(tmp_path, source)
     arguments = {"y": Y, "x": X, "a": np.float32(2), "n": np.int32(300)}
     space = {"BLOCK": [32], "T": ["float"], "size": [2], "SIZE": [4]}
-    options = {"grid": 10, "block": 32, "reference": lambda v: {"y": 2 * v["x"] + v["y"]}, "flags": "-DNarrow"}
+    options = {"grid": 10, "block": 32, "reference": lambda v: {"y": 2 * v["x"] + v["y"]}, "flags": "-DFRACTION"}
     kernel = gt.SourceKernel(path, "saxpy", space, arguments, **options)
     assert checked(kernel) == "cpu, whole"
 
