@@ -22,6 +22,7 @@ from gputune.templates.tunable import Case
 SLOWEST_HOST_FLOPS = 2e7  # stretches the timeout by a second
 GUARD_BYTES = 4096
 UNLIKELY = 0xA5A5A5A5A5A5A5A5  # in an output whose type has no NaN to spare
+CHANGED_INPUT = "the kernel changed its input "
 PIECE = 2**23  # elements that are uploaded at a time, of an array that the device does not keep
 
 
@@ -91,7 +92,7 @@ class GuardedBuffers:
             raise TrialError(Failure.FAULT, f"the kernel wrote {changed[0]}")
         self.compare(self.arrays, tolerance)
         if changed:
-            raise TrialError(Failure.WRONG, f"the kernel changed its input {changed[0]}")
+            raise TrialError(Failure.WRONG, CHANGED_INPUT + changed[0])
 
     def compare(self, arrays: Mapping[str, DeviceArray], tolerance: Tolerance) -> None:
         """The outputs among these arrays, which may be copies of its own."""

@@ -12,7 +12,7 @@ from gputune.backend.host.device import MAX_BUFFERS, HostDevice
 from gputune.core.kernel import WRITTEN, Kernel
 from gputune.core.space import Config, config_from_key, config_key
 from gputune.core.trial import AS_REFERENCE, Failure, TrialError
-from gputune.runner.check import SLOWEST_HOST_FLOPS, check_within
+from gputune.runner.check import CHANGED_INPUT, SLOWEST_HOST_FLOPS, check_within
 from gputune.templates.expected import Expected, is_all_nan
 from gputune.templates.tunable import Case, Tunable
 from gputune.templates.user import UserKernel
@@ -46,7 +46,14 @@ def answered_by(
     launcher = device.load(kernel)
     for case in cases:
         limit = timeout + (tunable.flops + kernel.nbytes) / SLOWEST_HOST_FLOPS
-        arrays = check_within(limit, device, kernel, launcher, case.at(config), (0, 0)).arrays
+        own = case.at(config)
+        try:
+            arrays = check_within(limit, device, kernel, launcher, own, (0, 0)).arrays
+        except TrialError as error:
+            if (name := error.message.removeprefix(CHANGED_INPUT)) in own.inputs.keys() - case.inputs.keys():
+                cause = f"it writes {name}, which depends on the config, so it needs a reference or verify"
+                raise TrialError(error.failure, cause) from None
+            raise
         answers = {b.name: np.array(device.download(arrays[b.name])) for b in kernel.with_role(*WRITTEN)}
         if _layout(kernel) != _layout(tunable.render(tunable.default())):
             raise TrialError(Failure.LAUNCH, "its outputs' names, types or shapes differ from the default config's")

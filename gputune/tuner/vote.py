@@ -44,7 +44,7 @@ class Vote:
     def obstacle(self) -> str | None:
         """Why no config can win."""
         if self.camps and not self.majority:
-            return f"its configs disagree, and no output has a majority: {self}. Give a reference"
+            return f"its configs disagree, and no output has a majority: {self}. Give a reference or verify"
         failures = [(error.failure, error.message) for _, error in self.failed]
         return None if self.camps or self.is_blind else why_none_works(failures)
 
