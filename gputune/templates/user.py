@@ -149,10 +149,8 @@ class UserKernel(Tunable):
     @cached_property
     def _pickled(self) -> bytes:
         """With the code of the user's own modules, which a worker may be unable to import."""
-        modules = [inspect.getmodule(getattr(function, "func", function)) for function in self._functions]
-        modules = [
-            each for each in modules if not (getattr(each, "__file__", None) or INSTALLED[0]).startswith(INSTALLED)
-        ]
+        homes = (inspect.getmodule(getattr(function, "func", function)) for function in self._functions)
+        modules = [each for each in homes if not str(getattr(each, "__file__", "")).startswith(INSTALLED)]
         with _pickling, contextlib.ExitStack() as cleanup:
             for module in (sys.modules.get(type(self.template).__module__), *modules):
                 is_users = module and module.__name__.partition(".")[0] != "gputune"

@@ -73,19 +73,18 @@ def measured(standin, monkeypatch):
 
 @pytest.mark.long
 def test_partial_sums_are_tuned_called_and_exported(cuda, tmp_path):
-    runner = "cuda"
     large = np.pad(X, (0, 2**18))  # so a GPU's worker is sent the kernel only once
     kernel, records = sums(tmp_path, [64, 32], large), tmp_path / "r.h5"
-    task = tuned(kernel, records, runner)
+    task = tuned(kernel, records, "cuda")
     assert task.check == "gpu, whole, with verify"
     failed = {row["BLOCK"]: row["message"] for row in gt.load_trials(records) if row["failure"]}
     assert failed == {64: "verify gave False"}
     gt.export(records, tmp_path / "out")
-    x, count = to_device(runner, np.ones_like(large)), blocks_for(task.config)
-    for call in (gt.load(records, runner).bind(kernel), gt.load(tmp_path / "out", runner).bind(kernel.name)):
-        assert to_host(call(to_device(runner, np.zeros(count, "f")), x)[0]).sum() == 300
+    x, count = to_device("cuda", np.ones_like(large)), blocks_for(task.config)
+    for call in (gt.load(records, "cuda").bind(kernel), gt.load(tmp_path / "out", "cuda").bind(kernel.name)):
+        assert to_host(call(to_device("cuda", np.zeros(count, "f")), x)[0]).sum() == 300
         with pytest.raises(gt.Error, match=f"sums.*{count}"):
-            call(to_device(runner, np.zeros(99, "f")), x)
+            call(to_device("cuda", np.zeros(99, "f")), x)
 
 
 @pytest.mark.long
