@@ -53,8 +53,8 @@ class OfflineRunner(Runner):
                 outcomes[index] = Outcome.of(error)
             else:
                 built.append((self.estimate(tunable, candidate.config, candidate.binary.usage), index, candidate))
-        # With no reference, a config that disagrees casts doubt on the others, however slow it is.
-        checks_all = isinstance(tunable, UserKernel) and bool(tunable.witnesses)
+        # A user's kernel is run offline to find its mistakes, and its estimates say little about which config leads.
+        checks_all = isinstance(tunable, UserKernel)
         for seconds, index, candidate in sorted(built, key=lambda entry: entry[:2]):
             outcomes[index] = Outcome(seconds)
             if seconds < best or checks_all:

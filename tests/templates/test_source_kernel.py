@@ -60,6 +60,14 @@ def test_arguments_are_checked_against_the_parameters(arguments, message, tmp_pa
         checked(saxpy(tmp_path, 'extern "C" ' + SAXPY, arguments=arguments))
 
 
+@pytest.mark.parametrize("wrong", [32, 256])
+def test_offline_a_wrong_config_is_caught_whether_or_not_it_leads(wrong, tmp_path):
+    source = SAXPY.replace("i < n", f"i < n - (BLOCK == {wrong})")
+    tuned(saxpy(tmp_path, source, blocks=(32, 256)), tmp_path / "r.h5")
+    trials = gt.load_trials(tmp_path / "r.h5")
+    assert {trial["BLOCK"]: trial["failure"] for trial in trials} == {32: None, 256: None} | {wrong: "wrong"}
+
+
 def test_such_a_mistake_stops_a_run_before_any_trial(tmp_path):
     with pytest.raises(gt.Error, match="a is float64"):
         tuned(saxpy(tmp_path, arguments={"a": np.float64(2)}))
