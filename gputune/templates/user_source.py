@@ -17,6 +17,14 @@ NOT_CODE = re.compile(rf"{LITERAL}|(?<![\w'])(?:L|u8?|U)?'(?:\\.|[^'\\\n])+'|//(
 DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)(?:\\\n|[^\n])*", re.M)
 INCLUDED = re.compile(r'include\s*(?:"([^"\n]+)"|<([^>\n]+)>)')
 GUARD = re.compile(r"\s*#\s*(?:ifndef\s|if\s*!\s*defined\b)[\s(]*(\w+)[\s)]*#\s*define\s+\1\b.*#\s*endif\s*", re.S)
+# Options of nvcc's that NVRTC refuses or that `target` replaces, and that change nothing in a kernel.
+OF_THE_HOST = re.compile(
+    r"-(O\d|g|c|L.+)|--?(expt-relaxed-constexpr|(expt-)?extended-lambda)"
+    r"|(-Xcompiler|--compiler-options|-Xlinker|-ccbin|-gencode|--generate-code|-arch)[= ](?!.*(?<![\w-])-[DU]).*"
+)
+WITH_A_VALUE = re.compile(
+    r"-X\w+|--(compiler|ptxas)-options|-ccbin|-gencode|--generate-code|-arch|--?std|--?maxrregcount"
+)
 
 
 def blanked(text: str) -> str:
@@ -48,11 +56,12 @@ def split_flags(flags: Iterable[str] | str | None) -> tuple[list[str], list[str]
     options, folders, rest = [], [], map(str, given)
     for flag in rest:
         flag += next(rest, "") if flag in ("-D", "-U", "-I") else ""
+        flag += f"={next(rest, '')}" if WITH_A_VALUE.fullmatch(flag) else ""
         if flag.startswith(("--pre-include", "-include")):
             raise InputError(f"in place of the flag {flag}, write an #include in the file")
         if folder := re.fullmatch(r"(?:-I\s*|--include-path[= ])(.+)", flag):
             folders.append(folder[1])
-        else:
+        elif not OF_THE_HOST.fullmatch(flag):
             options.append(re.sub(r"^(-[DU])\s+", r"\1", flag))
     return options, folders
 

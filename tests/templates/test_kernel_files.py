@@ -128,6 +128,15 @@ def test_a_folder_in_the_flags_is_one_of_include(tmp_path):
     assert kernel.source.count("ONE = 1") == 1
 
 
+def test_the_flags_of_an_nvcc_command_work(tmp_path):
+    line = "-O3 -g -Xcompiler -fopenmp -arch=sm_52 -gencode arch=compute_70,code=sm_70 --expt-relaxed-constexpr"
+    kernel = saxpy(tmp_path, flags=[*line.split(), "-Xptxas", "-O1", "-std", "c++17", "-lineinfo"])
+    assert kernel.render(kernel.default).flags[1:] == ("-Xptxas=-O1", "-std=c++17", "-lineinfo")
+    assert checked(kernel) == "cpu, whole"
+    with pytest.raises(TrialError, match="unrecognized option"):  # nvcc would define it for kernels too
+        checked(saxpy(tmp_path, flags=["-Xcompiler", "-Wall,-DSIZE=4"]))
+
+
 def test_a_file_is_the_same_however_it_was_saved(tmp_path):
     source = "// µs, by José\n" + SAXPY
     saved = [source.encode(code) for code in ("utf-8-sig", "utf-16", "cp1252")] + [
