@@ -6,7 +6,7 @@ import numbers
 import random
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,7 @@ from gputune.templates.verify import run_verify, takes_config
 FLAGS = ("--device-as-default-execution-space",)
 # A file that was written for Kernel Tuner tests that name to leave its knobs undefined.
 PREAMBLE = USERS_FILE + "#define kernel_tuner 1\n#include <math.h>\n"
+LAUNCH_MACROS = tuple(f"{what}_size_{axis}" for what in ("grid", "block") for axis in "xyz")
 
 Geometry = Callable[[Config], Any] | int | tuple[int, ...]
 
@@ -81,6 +82,7 @@ class SourceKernel(Template):
         spelt = (value for values in self.space.knobs.values() for value in values if isinstance(value, str | tuple))
         self._source = without_host_code(text, [entry, *options, *map(str, spelt)])
         self._parameters = _template_parameters(self._source)
+        self._launch_macros = _launch_macros(self._source, self.space.knobs, options)
         self.default = _first_config(self.space) if default is None else default
         self.rtol, self.atol, self.flops, self.bytes_moved = rtol, atol, flops, bytes_moved  # type: ignore[assignment]
 
@@ -122,13 +124,15 @@ class SourceKernel(Template):
         grid, block, shared_bytes = (_whole(each(dict(config)) if callable(each) else each) for each in self._geometry)
         # A knob that is a template's parameter is defined last, for the entry alone.
         early, late = ({k: v for k, v in config.items() if (k in self._parameters) == last} for last in (False, True))
-        source = PREAMBLE + line_mark(1, KNOBS) + defines(early) + self._source + defines(late)
         given = self._arguments
         buffers, values = _by_kind(
             self._fixed.get(name) or self._with_role(given.declared(name, config))
             for name in (*given.passed, *given.constants)
         )
         launch = Launch(self._entry, grid, block, given.passed, shared_bytes)
+        sizes = dict(zip(LAUNCH_MACROS, (*launch.grid, *launch.block), strict=True))
+        preamble = PREAMBLE + defines({name: sizes[name] for name in self._launch_macros})
+        source = preamble + line_mark(1, KNOBS) + defines(early) + self._source + defines(late)
         return Kernel(source, buffers, (launch,), self._flags, values=values)
 
     def _written(self, arrays: list[str]) -> list[str]:
@@ -222,6 +226,16 @@ class SourceTunable(UserKernel):
 def _template_parameters(source: str) -> set[str]:
     lists = re.findall(r"\btemplate\s*<([^<>;{}]*)", only_code(source))
     return {name for each in lists for name in re.findall(r"(?:^|,)[\w\s:]*\w\s+(\w+)\s*(?=[,=]|$)", each)}
+
+
+def _launch_macros(source: str, knobs: Collection[str], options: Iterable[str]) -> list[str]:
+    """Kernel Tuner defines each size of the launch. Its files are known by their knob `block_size_x`."""
+    if "block_size_x" not in knobs:
+        return []
+    code = only_code(source)
+    variables = re.findall(r"\b(?:int|unsigned|long|short|auto|\w+_t|const)[ \t]+(?=(\w+))", code)
+    wanted = set(re.findall(r"\w+", code)) - {*knobs, *variables, *re.findall(r"-D(\w+)", " ".join(options))}
+    return [name for name in LAUNCH_MACROS if name in wanted]
 
 
 def _read(file: PathLike, include: Iterable[Path], caller: Path) -> tuple[Path, str]:

@@ -103,6 +103,21 @@ def test_what_a_knob_a_flag_or_a_macro_names_is_kept(tmp_path):
     assert checked(kernel) == "cpu, whole"
 
 
+@pytest.mark.parametrize(
+    ("knob", "before", "value"),
+    [
+        ("block_size_x", "", 32),
+        ("block_size_x", "#ifndef grid_size_x\n#define grid_size_x 1\n#endif\n", 32),
+        ("block_size_x", "constexpr int grid_size_x = 7;\n", 72),
+        ("BLOCK", "enum { grid_size_x = 7, block_size_y = 5 };\n", 75),
+    ],
+)
+def test_a_file_for_kernel_tuner_gets_the_sizes_of_its_launch(knob, before, value, tmp_path):
+    path = written(tmp_path, before + "__global__ void k(int* y) { *y = grid_size_x * 10 + block_size_y; }")
+    options = {"grid": 3, "block": (4, 2), "reference": lambda v: {"y": value}}
+    assert checked(gt.SourceKernel(path, "k", {knob: [4]}, {"y": np.zeros((), "i")}, **options)) == "cpu, whole"
+
+
 def test_a_knob_may_be_a_parameter_of_the_template(tmp_path):
     source = "template <class T, unsigned int BLOCK = 1>\n" + SAXPY
     assert checked(saxpy(tmp_path, source, entry="saxpy<float, BLOCK>")) == "cpu, whole"
