@@ -58,7 +58,8 @@ class Fields:
                 raise InputError(f"{self.place(key)} is missing")
             return default
         if not isinstance(value := self.values[key], kinds):
-            raise InputError(f"{self.place(key)} must be {' or '.join(KINDS[k] for k in kinds)}, not {shown(value)}")
+            wanted = " or ".join(KINDS[kind] for kind in kinds if kind is not int or float not in kinds)
+            raise InputError(f"{self.place(key)} must be {wanted}, not {shown(value)}")
         return value
 
     def part(self, key: str, default: Any = ...) -> "Fields":

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import time
 from collections.abc import Collection, Sequence
 
 from gputune.core.space import Config
@@ -17,11 +18,15 @@ SEEDS = 3  # from each series
 log = logging.getLogger("gputune")
 
 
-def learn_from_imported(states: Sequence[TaskState], recorded: Sequence[Series], offered: Sequence[Series]) -> None:
+def learn_from_imported(
+    states: Sequence[TaskState], recorded: Sequence[Series], offered: Sequence[Series], deadline: float
+) -> None:
     """Those `offered` were named for this run, so it is worth a warning if no task can use one."""
     own = [state for state in states if not isinstance(state.tunable, BuiltInKernel)]
     seeds: dict[TaskState, list[list[Config]]] = {state: [] for state in own}
     for series in {one.key: one for one in (*(recorded if own else ()), *offered)}.values():
+        if time.monotonic() >= deadline:
+            return
         ranked = _ranked(series)
         first = ranked[0][0]
         varied = {knob for knob in first if any(config.get(knob) != first[knob] for config, _ in ranked)}

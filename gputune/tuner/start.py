@@ -74,7 +74,7 @@ def prepare(
     older = [series for table in warm_start for series in all_series(table)]
     share_experience(states, [*unclaimed.values(), *older], deadline)
     offered = [series for table in warm_start for series in imported_series(table)]
-    learn_from_imported(states, imported_series(run_log.earlier), offered)
+    learn_from_imported(states, imported_series(run_log.earlier), offered, deadline)
     if isinstance(runner, OfflineRunner):
         correct_estimates(states, runner, [*recorded, *older])
     return states

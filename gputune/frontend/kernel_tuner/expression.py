@@ -14,6 +14,7 @@ MOST_CHARACTERS = 100_000
 MOST_BITS = 256
 FEW_STEPS = 500  # for an expression that is worked out for each config or each element
 MANY_STEPS = 300_000
+REMEMBERED = 2**16
 
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow},
@@ -47,10 +48,20 @@ class Expression:
             raise self._refusal(getattr(error, "msg", error)) from None
         except (RecursionError, MemoryError):
             raise self._refusal("it is nested too deeply") from None
+        self._names = list({node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)} & set(names))
+        self._verdicts: dict[tuple[Any, ...], bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        names = [node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)]
-        return Expression, (self.place, self.text, names, self._steps)
+        return Expression, (self.place, self.text, self._names, self._steps)
+
+    def holds(self, config: Mapping[str, Any]) -> bool:
+        """A condition reads few knobs, so a search asks about the same values again and again."""
+        key = tuple([config[name] for name in self._names])
+        if key not in self._verdicts:
+            if len(self._verdicts) >= REMEMBERED:
+                self._verdicts.clear()
+            self._verdicts[key] = bool(self(config))
+        return self._verdicts[key]
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         try:

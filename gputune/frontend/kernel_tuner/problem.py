@@ -72,7 +72,7 @@ def _space(spec: Fields) -> tuple[Space, Config]:
         knobs[name] = values
         default[name] = next((value for value in values if value == each.values.get("Default")), values[0])
     conditions = [
-        Expression(each.place("Expression"), each.get("Expression", str), knobs)
+        Expression(each.place("Expression"), each.get("Expression", str), knobs).holds
         for each in spec.parts("Conditions", ())
     ]
     return Space(knobs, conditions), default
