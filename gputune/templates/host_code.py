@@ -10,6 +10,7 @@ OPENS_A_SCOPE = re.compile(r"\s*(?:(?:inline\s+)?namespace\b[\w:\s]*|extern\s*)"
 TEMPLATE = r"\s*(?:template\s*(?:<.*>)?\s*)?"
 CLASS = re.compile(rf"{TEMPLATE}(?:struct|class)\s+(\w+)\s*(?::[^(){{}}=]*)?", re.S)
 FUNCTION = re.compile(rf"{TEMPLATE}([^()=]*?)\b(\w+)(?:::~?\w+)?\s*(?:<[^()]*>\s*)?\(.*\)[\s\w]*", re.S)
+ALIGNAS = re.compile(r"\balignas\s*\((?:[^()]|\([^()]*\))*\)")  # which is no function
 CALL = re.compile(r"\b(\w+)(?=\s*(?:<[^;{}]{0,200}?>\s*)?\()")
 MACRO = re.compile(r"\s*#\s*define\s+(\w+)(.*)", re.S)
 MACRO_LINES = re.compile(r"\s*(?:[A-Z_][A-Z_0-9]+\([^\n]*\)[ \t]*\n\s*)*")  # with no semicolon to end them
@@ -127,7 +128,7 @@ def _definitions(code: str, qualifiers: frozenset[str]) -> Iterator[Definition]:
     uses_std, own = USES_STD.search(code), re.findall(r"\b(?:struct|class)\s+(\w+)", code)
     for start, end, head, body in _statements(code):
         rest = MACRO_LINES.sub("", head, count=1)
-        kind, function = CLASS.fullmatch(rest), FUNCTION.fullmatch(rest)
+        kind, function = (pattern.fullmatch(ALIGNAS.sub("", rest)) for pattern in (CLASS, FUNCTION))
         if _keys(rest + body * bool(kind)) & qualifiers:
             continue
         ends_here = not body or function or "operator" in rest or code[end : end + 80].lstrip().startswith(";")
