@@ -324,3 +324,8 @@ def test_alignments(results):
     expected = {f"[] {{ {each}; return past(a, 64); }}()": 0 for each in declarations}
     expected |= {"alignof(Pair) + alignof(Wide) + alignof(Made) + sizeof(Inner) + past(table, 64)": 72}
     assert_all(results(expected, WORDS, ("unsigned",) * 2, "uint32", before, shared_bytes=64), expected)
+
+
+def test_an_aligned_struct_is_not_taken_for_a_host_function(results):
+    expected = {"Pair{x, 1}.a": REALS}
+    assert_all(results(expected, REALS, ("float",) * 2, "float32", "struct alignas(8) Pair { float a, b; };"), expected)
