@@ -36,10 +36,7 @@ def _kernel(file: Fields, folder: Path) -> SourceKernel:
     block = _axes(spec.part("LocalSize"), space.knobs)
     options, include = split_flags(spec.get("CompilerOptions", list, default=()))
     names: dict[str, Any] = {knob: list(values) for knob, values in space.knobs.items()}
-    if "ProblemSize" in spec:  # it was written for Kernel Tuner, which always defines these macros
-        names["ProblemSize"] = _listed(spec, "ProblemSize")
-        macros = {f"block_size_{axis}": size for axis, size in zip("xyz", block, strict=True)}
-        options += [f"-D{name}={size}" for name, size in macros.items() if name not in space.knobs and size.isdigit()]
+    names["ProblemSize"] = _listed(spec, "ProblemSize")
     grid = _grid(spec, space.knobs, block)
     arguments = Arguments(spec.parts("Arguments"), names, folder)
     return SourceKernel(
