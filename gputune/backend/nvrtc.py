@@ -35,6 +35,8 @@ HINTS = (
         'namespace "cub.* has no',
         "kernels get CUB's block, warp and thread parts, from the package nvidia-cuda-cccl-cu12",
     ),
+    ("texture is not a template", "CUDA 12 has no texture references; pass the array as a pointer"),
+    (r'identifier "__shfl(_up|_down|_xor)?" is', "since Volta, shuffles end in _sync and take a mask first"),
     ("expected an identifier", "each knob is a macro, so a variable of its name belongs inside #ifndef"),
 )
 

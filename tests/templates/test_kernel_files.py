@@ -143,6 +143,19 @@ def test_a_folder_in_the_flags_is_one_of_include(tmp_path):
     assert kernel.source.count("ONE = 1") == 1
 
 
+@pytest.mark.parametrize(
+    ("source", "hint"),
+    [
+        ("texture<float, 1> image;\n" + SAXPY, "no texture references"),
+        (SAXPY.replace("x[i]", "__shfl_up(x[i], 1)"), "end in _sync"),
+    ],
+    ids=["texture", "shuffle"],
+)
+def test_what_cuda_has_removed_is_named(source, hint, tmp_path):
+    with pytest.raises(TrialError, match=hint):
+        checked(saxpy(tmp_path, source))
+
+
 def test_the_flags_of_an_nvcc_command_work(tmp_path):
     line = "-O3 -g -Xcompiler -fopenmp -arch=sm_52 -gencode arch=compute_70,code=sm_70 --expt-relaxed-constexpr"
     kernel = saxpy(tmp_path, flags=[*line.split(), "-Xptxas", "-O1", "-std", "c++17", "-lineinfo"])
