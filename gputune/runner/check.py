@@ -12,6 +12,7 @@ import numpy as np
 
 from gputune.backend.array_kernels import UNWRITTEN
 from gputune.backend.device import Device, run_launches
+from gputune.backend.host.device import HostDevice
 from gputune.core.kernel import CONSTANT, GIVEN, WRITTEN, Buffer, DeviceArray, Kernel, Launcher
 from gputune.core.trial import Failure, TrialError
 from gputune.core.workload import Array, Tolerance
@@ -130,6 +131,8 @@ def check_within(
 ) -> GuardedBuffers:
     """Only the candidate's own run counts against its time."""
     buffers = GuardedBuffers(device, kernel, case)
+    if isinstance(device, HostDevice):
+        device.patience = 0.8 * seconds
     allow(seconds)
     buffers.run(launcher)
     allow(SETUP_SECONDS)

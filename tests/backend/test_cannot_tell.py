@@ -56,6 +56,13 @@ def test_an_overflow_is_no_excuse_for_a_wrong_output(tmp_path):
         checked(saxpy(tmp_path, starting_with("a += (n + i) * 1103515245;")))
 
 
+@pytest.mark.parametrize("options", [{}, {"reference": None}])
+def test_a_grid_that_is_too_large_for_the_cpu_is_no_timeout(options, tmp_path):
+    kernel = saxpy(tmp_path, blocks=(32,), grid=2**26, **options)
+    [task] = gt.tune([kernel], runner="offline", timeout=2).tasks
+    assert task.config and task.check.startswith("unchecked") and "past the timeout" in task.check
+
+
 def test_a_users_macros_do_not_reach_the_cpus_headers(tmp_path):
     source = "#include <cuda_fp16.h>\n#include <cooperative_groups.h>\n#include <algorithm>\n" + SAXPY
     path = written(tmp_path, source)

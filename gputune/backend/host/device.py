@@ -63,6 +63,7 @@ class _LaunchRequest(ctypes.Structure):
         ("capability", ctypes.c_int),
         ("flushes", ctypes.c_int),
         ("own_shared", ctypes.c_void_p),
+        ("patience", ctypes.c_double),
         ("traffic", Traffic),
         ("doubt", ctypes.c_char_p),
     )
@@ -135,9 +136,17 @@ class HostModule:
         return int(find())
 
     def launch(
-        self, launch: Launch, arrays: Sequence[Array], backwards: bool = False, blocks: range | None = None
+        self,
+        launch: Launch,
+        arrays: Sequence[Array],
+        backwards: bool = False,
+        blocks: range | None = None,
+        patience: float = 0,
     ) -> Traffic:
-        """`backwards` reverses the order of blocks, warps and lanes. `blocks` runs only those."""
+        """`backwards` reverses the order of blocks, warps and lanes. `blocks` runs only those.
+
+        A user's launch that is going to take more seconds than a given `patience` is stopped with CannotTell.
+        """
         if isinstance(launch, Upload):
             ctypes.memmove(self.address_of(launch.entry), arrays[0].ctypes.data, arrays[0].nbytes)
             return Traffic()
@@ -162,6 +171,7 @@ class HostModule:
             capability=self._capability,
             flushes=self._flushes,
             own_shared=self._own_shared,
+            patience=patience if self._own_shared else 0,
         )
         with _one_launch_at_a_time:
             problem, doubt = self._run(ctypes.byref(request)), request.doubt.decode(errors="replace")
@@ -179,6 +189,7 @@ class HostDevice(Device):
     def __init__(self, backwards: bool = False, capability: int = 70) -> None:
         self.backwards = backwards
         self.doubt = ""  # as in HostModule, for all its kernels
+        self.patience = 0.0  # as in HostModule.launch
         self._capability = capability  # for the tensor cores' rounding, and a user's tests of __CUDA_ARCH__
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
@@ -209,7 +220,7 @@ class HostDevice(Device):
         module = HostModule(kernel.source, entries, kernel.flags, constants=constants, capability=self._capability)
 
         def run(launch: Launch, arrays: Sequence[Array]) -> Traffic:
-            traffic = module.launch(launch, arrays, self.backwards)
+            traffic = module.launch(launch, arrays, self.backwards, patience=self.patience)
             self.doubt = self.doubt or module.doubt
             return traffic
 

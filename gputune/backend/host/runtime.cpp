@@ -10,6 +10,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <ctime>
 #include <deque>
 
 #include "lockstep.h"
@@ -206,6 +207,21 @@ Range static_shared(void* inside) {
     return found.end ? found : Range{};
 }
 
+double thread_seconds() {
+    timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+// Tells a launch that is too large for the CPU from one that hangs, by the pace of its first blocks.
+void check_pace(double start, double share_done, double patience) {
+    const double spent = thread_seconds() - start;
+    if (spent < patience / 10 || spent / share_done < patience) return;
+    char what[96];
+    snprintf(what, sizeof what, "a launch that would run past the timeout there, for about %.0f s", spent / share_done);
+    doubt(what, nullptr, 0, false);
+}
+
 Dim3 unflatten(long long index, Dim3 size) {
     return {unsigned(index % size.x), unsigned(index / size.x % size.y), unsigned(index / size.x / size.y)};
 }
@@ -223,6 +239,7 @@ struct LaunchRequest {
     long long first_block, block_count;
     int backwards, capability, flushes;
     char* own_shared;  // where a user's kernel has its dynamic shared memory, followed by a guard
+    double patience;  // the seconds that it may take, or 0 for no limit
     Traffic traffic;  // filled in, for a kernel built with GPUTUNE_TRACE
     const char* doubt;  // filled in: what makes the result on a GPU unknown, or an empty text
 };
@@ -268,7 +285,9 @@ extern "C" __attribute__((visibility("default"))) const char* gputune_launch(Lau
         return message;
     }
     const Range variables = static_shared(request->shared_anchor());
+    const double start = thread_seconds();
     for (long long i = 0; i < request->block_count; ++i) {
+        if (request->patience && i) check_pace(start, double(i) / request->block_count, request->patience);
         runtime.block_idx =
             unflatten(request->first_block + (request->backwards ? request->block_count - 1 - i : i), request->grid);
         memset(shared, POISON, guarded);
