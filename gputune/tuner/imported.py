@@ -1,10 +1,12 @@
 """What other tuners found guides the search: their fastest configs are tried first, and the rest teach it."""
 
+import contextlib
 import itertools
 import logging
 import math
 import time
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from gputune.core.space import Config
 from gputune.search.protocol import Experience, Trial
@@ -61,9 +63,17 @@ def _adapted(state: TaskState, ranked: Sequence[Trial]) -> tuple[Experience, lis
     fixed = {knob: values[0] for knob, values in space.knobs.items() if len(values) == 1}
 
     def adapted(config: Config) -> Config:
-        return fixed | {knob: value for knob, value in config.items() if knob in space.knobs}
+        return fixed | {knob: _among(space.knobs[knob], value) for knob, value in config.items() if knob in space.knobs}
 
     experience = Experience()
     experience.trials = [(adapted(config), seconds) for config, seconds in thinned(ranked)]
     working = (adapted(config) for config, seconds in ranked if seconds)
     return experience, list(itertools.islice(filter(space.__contains__, working), SEEDS))
+
+
+def _among(values: Sequence[Any], value: Any) -> Any:
+    """KTT writes each value as text, and True as "1"."""
+    if isinstance(value, str) and value not in values:
+        with contextlib.suppress(ValueError):
+            value = float(value)
+    return values[values.index(value)] if value in values else value

@@ -121,6 +121,13 @@ def test_their_best_in_our_space_is_tried_first_and_only_our_times_count(importe
     assert (task.trials, task.seconds) == (3, milliseconds(calls[0]))
 
 
+def test_values_that_ktt_wrote_as_text_are_ours(imported, tmp_path):
+    imported(t4(configuration={"x": "13", "y": "6.000000", "z": "1", "w": "2"}, measurements=timed(2, "ms")))
+    calls = []
+    gt.tune(bowl(calls, KNOBS | {"z": [False, True], "w": ["1", "2"]}), tmp_path / "r.h5", trials=1)
+    assert json.dumps(calls[0], sort_keys=True) == '{"w": "2", "x": 13, "y": 6, "z": true}'
+
+
 @pytest.mark.long
 def test_the_search_learns_from_the_rest(tmp_path):
     (tmp_path / "c.json").write_text(closed_cache(entries()))
