@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import linecache
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -69,6 +70,7 @@ def _booleans(verdict: Any) -> Array:
 
 def _described(error: Exception) -> str:
     """With the line of `verify` itself, whose frame follows that of its caller."""
-    frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-    text = " ".join(str(error).split())[:400] or frame.line
-    return f"at {Path(frame.filename).name}:{frame.lineno}" + f": {text}" * bool(text)
+    frame, line = list(traceback.walk_tb(error.__traceback__))[:2][-1]
+    file = frame.f_globals.get("__file__") or frame.f_code.co_filename  # pickling renames the code's own
+    text = " ".join(str(error).split())[:400] or linecache.getline(file, line).strip()
+    return f"at {Path(file).name}:{line}" + f": {text}" * bool(text)

@@ -6,6 +6,7 @@ import pickle
 import sys
 import threading
 
+import cloudpickle
 import numpy as np
 import pytest
 from own_kernels import SAXPY, X, Y, checked, saxpy, tuned, written
@@ -18,6 +19,7 @@ from gputune.core.trial import TrialError
 from gputune.runner import jobs, timing
 from gputune.runner.cases import CaseStore
 from gputune.runner.user_checks import are_alike
+from gputune.templates.verify import run_verify
 from gputune.tuner.task import tunable_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
@@ -95,6 +97,14 @@ def test_verify_is_part_of_the_check_on_first_use(standin, tmp_path):
     for _ in range(2):  # it leaves no verdict behind
         with pytest.raises(gt.Error, match="could not be checked: verify raised KeyError"):
             gt.load(None, "cuda").bind(sums(tmp_path, [32], verify=lambda outputs, _: outputs["typo"]))
+
+
+def test_a_failed_assertion_names_its_line_in_a_worker_too():
+    def verify(outputs, arguments):
+        raise AssertionError
+
+    with pytest.raises(TrialError, match=r"at test_verify.py:\d+: raise AssertionError"):
+        run_verify(cloudpickle.loads(cloudpickle.dumps(verify)), {}, {}, {})
 
 
 @pytest.mark.long
