@@ -329,3 +329,10 @@ def test_alignments(results):
 def test_an_aligned_struct_is_not_taken_for_a_host_function(results):
     expected = {"Pair{x, 1}.a": REALS}
     assert_all(results(expected, REALS, ("float",) * 2, "float32", "struct alignas(8) Pair { float a, b; };"), expected)
+
+
+def test_rounding_to_a_long_saturates(results):
+    x = np.resize(np.float32([1e30, -1e30, 2.5, -2.5]), 32)
+    found = results(["lrintf(x)", "llrint(double(x))", "std::lround(x)"], x, ("float", "long long"), np.int64)
+    ends = [2**63 - 1, -(2**63)]
+    assert [each[:4].tolist() for each in found.values()] == [[*ends, 2, -2], [*ends, 2, -2], [*ends, 3, -3]]

@@ -23,8 +23,6 @@ float nextafterf(float, float) noexcept, ldexpf(float, int) noexcept, scalbnf(fl
 float frexpf(float, int*) noexcept, modff(float, float*) noexcept;
 double nextafter(double, double) noexcept, ldexp(double, int) noexcept, scalbn(double, int) noexcept;
 double frexp(double, int*) noexcept, modf(double, double*) noexcept;
-long lroundf(float) noexcept, lround(double) noexcept, lrintf(float) noexcept, lrint(double) noexcept;
-long long llroundf(float) noexcept, llround(double) noexcept, llrintf(float) noexcept, llrint(double) noexcept;
 void sincosf(float, float*, float*) noexcept, sincos(double, double*, double*) noexcept;
 }
 inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
@@ -125,6 +123,11 @@ T whole(From given, Rounding mode) {
 GPUTUNE_ARITHMETIC(__f, float) GPUTUNE_ARITHMETIC(__d, double)
 GPUTUNE_IN_MODES(GPUTUNE_ROUNDED, __double2float, float, (double a), a)
 GPUTUNE_IN_MODES(GPUTUNE_ROUNDED, __fmaf, float, (float a, float b, float c), 1.0L * a * b + c)
+#define GPUTUNE_TO_LONG(name, T, how)                                            \
+    inline T name(double x) { return gputune::whole<T>(how(x), gputune::rz); }   \
+    inline T name##f(float x) { return gputune::whole<T>(how(x), gputune::rz); }
+GPUTUNE_TO_LONG(lrint, long, rint) GPUTUNE_TO_LONG(llrint, long long, rint)
+GPUTUNE_TO_LONG(lround, long, round) GPUTUNE_TO_LONG(llround, long long, round)
 inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
