@@ -68,7 +68,7 @@ def for_nvrtc(source: str, folders: Sequence[Path]) -> tuple[str, dict[str, str]
     def redirected(include: re.Match[str]) -> str:
         if (text := _library_text(include[1], folders, uses_thrust)) is None:
             return include[0]
-        headers[name := f"gputune/{include[1]}"] = without_knobs(text, source)
+        headers[name := f"gputune/{include[1]}"] = without_knobs(f'extern "C++" {{\n{text}}}\n', source)
         return f"#include <{name}>"
 
     return INCLUDE.sub(redirected, source), headers
@@ -83,7 +83,7 @@ def _library_text(header: str, folders: Sequence[Path], uses_thrust: bool) -> st
     text = f"#include <{header}>\n"
     if header == "cub/cub.cuh":
         text = "".join(CUB_FOR_KERNELS.findall(path.read_text(encoding="utf-8")))
-    return f"#include <gputune_integers.h>\n{text}" if USES_LIBCUDACXX.match(header) else text
+    return f"#include <gputune_nvidia.h>\n{text}" if USES_LIBCUDACXX.match(header) else text
 
 
 def cuda_folders(nvrtc_library: Path) -> list[Path]:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from gputune.backend import includes, signature
 from gputune.backend.cache import cache_path, read_cached, read_sealed, write_cached, write_sealed
+from gputune.backend.implied import with_implied
 from gputune.core.errors import Error
 from gputune.core.kernel import CONSTANT, USERS_FILE, Kernel, Usage, launch_problem
 from gputune.core.macros import KNOBS
@@ -27,6 +28,8 @@ OLDEST = (12, 6)
 INSTALL = "pip install 'nvidia-cuda-nvrtc-cu12>=12.6'"
 # These change no instruction, and have the compiler write where a records file says.
 WRITING_FLAG = re.compile(r"\s*-+([a-z-]*pch|(fdevice-)?time|(Xptxas|ptxas-options).*\W-+(o|output\S*)\b)")
+# The last such line before the next error or warning has the outermost use of a template.
+INSTANTIATED = r"(?:\n(?!\S.*: (?:error|warning)).*)*\n .*instantiation of .* at line (\d+) of (.+)"
 HINTS = (
     *((f'open source file "{start}', f"run: pip install {name}") for start, name in includes.PACKAGES.items()),
     ("open source file", "name its folder in `include`; if only host code needs it, put it inside #ifndef GPUTUNE"),
@@ -53,7 +56,8 @@ class Binary:
     def file(self, kernel: Kernel) -> Path:
         """The cubin as a file named by its contents, with its source beside it for profilers and debuggers."""
         path = cache_path(".cubin", self.cubin)
-        for file, data in ((path.with_suffix(".cu"), kernel.source.encode()), (path, self.cubin)):
+        source = kernel.source if kernel.is_built_in else f"{kernel.source}\n// flags: {json.dumps(kernel.flags)}\n"
+        for file, data in ((path.with_suffix(".cu"), source.encode()), (path, self.cubin)):
             if read_cached(file) != data:
                 write_cached(file, data)
         return path
@@ -123,7 +127,7 @@ def build(kernel: Kernel, target: Target) -> Binary:
     """The kernel's cubin, from the cache if it is there, checked against the target's limits."""
     supporting_compiler(target)
     _require_launchable(kernel, target, None)
-    recipe = _expressions(kernel), () if kernel.is_built_in else (_with_headers(kernel)[1], header_folders())
+    recipe = _expressions(kernel), () if kernel.is_built_in else (_with_headers(kernel), header_folders())
     path = cache_path(".compiled", kernel.source, kernel.flags, target.arch, version(), recipe)
     if (stored := read_sealed(path)) is None:
         compiled = _compile(kernel, target.arch, "CUBIN")
@@ -189,7 +193,9 @@ def _texts(texts: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 
 def _with_headers(kernel: Kernel) -> tuple[str, dict[str, str]]:
-    return (kernel.source, {}) if kernel.is_built_in else includes.for_nvrtc(kernel.source, header_folders())
+    if kernel.is_built_in:
+        return kernel.source, {}
+    return includes.for_nvrtc(with_implied(kernel.source, kernel.flags), header_folders())
 
 
 def _compile(kernel: Kernel, arch: str, product: str) -> _Compiled:
@@ -242,6 +248,8 @@ def _errors(log: str, is_users_file: bool) -> str:
     lines = [line for line in log.splitlines() if re.match(r"\S.*\b(error|fatal)\b.*:", line)]
     in_source = [line for line in lines if not line.startswith("__nv_name_map")]
     asked = [f"the entry or a constant is not in the source: {line.partition('error: ')[2]}" for line in lines[:1]]
+    if in_source and (use := re.match(INSTANTIATED, log.partition(in_source[0])[2])):
+        in_source[0] += f" (in a template that is used at {use[2]}({use[1]}))"
     if in_source and is_users_file:
         in_source[0] += next((f" ({hint})" for pattern, hint in HINTS if re.search(pattern, in_source[0])), "")
     return "\n".join(in_source[:5] or asked) or log

@@ -9,7 +9,8 @@ from gputune.templates.user_source import DIRECTIVE, blanked, only_code
 OPENS_A_SCOPE = re.compile(r"\s*(?:(?:inline\s+)?namespace\b[\w:\s]*|extern\s*)")
 TEMPLATE = r"\s*(?:template\s*(?:<.*>)?\s*)?"
 CLASS = re.compile(rf"{TEMPLATE}(?:struct|class)\s+(\w+)\s*(?::[^(){{}}=]*)?", re.S)
-FUNCTION = re.compile(rf"{TEMPLATE}([^()=]*?)\b(\w+)(?:::~?\w+)?\s*(?:<[^()]*>\s*)?\(.*\)[\s\w]*", re.S)
+FUNCTION = re.compile(rf"{TEMPLATE}([^()=]*?)\b(\w+)(?:::~?\w+)?\s*(?:<[^()]*>\s*)?\(.*\)[\s\w]*(?:->[^()=]*)?", re.S)
+ACCESS = re.compile(r"\s*(?:(?:public|protected|private)\s*:\s*)*")
 ALIGNAS = re.compile(r"\balignas\s*\((?:[^()]|\([^()]*\))*\)")  # which is no function
 CALL = re.compile(r"\b(\w+)(?=\s*(?:<[^;{}]{0,200}?>\s*)?\()")
 MACRO = re.compile(r"\s*#\s*define\s+(\w+)(.*)", re.S)
@@ -23,8 +24,8 @@ OF_THE_HOST = re.compile(
     r"<<<|\b(?:cuda(?:Malloc|Memcpy|Memset|Free|Event|Stream|Error|DeviceProp|DeviceSync|Launch)\w*"
     r"|cu(?:blas|dnn|solver|sparse)[A-Z]\w*|cufft(?:Handle|Result)\w*|curand(?:Generator|Status)_t|nccl[A-Z]\w+_t"
     r"|CU(?:context|device|function|module|result|stream)|MPI_[A-Z][a-z]\w*|(?:omp|pthread)_\w*t(?=\s+\w)"
-    r"|(?:timeval|timespec)(?=\s+\w)|FILE(?=\s*\*)|thrust::(?:host|device)_(?:vector|ptr)"
-    rf"|std::(?:{STD_OF_THE_HOST}|exception|atomic))\b"
+    r"|(?:timeval|timespec|time_t)(?=\s+\w)|FILE(?=\s*\*)|stderr|thrust::(?:host|device)_(?:vector|ptr)"
+    rf"|std::(?:{STD_OF_THE_HOST}|exception|atomic|complex))\b"
 )
 USES_STD = re.compile(r"\busing\s+(?:namespace\s+std\b|std::)")
 STD_VARIABLE = re.compile(rf"(?:(?:static|const|extern|typedef)\s+)*({STD_OF_THE_HOST})\b")  # with no std::
@@ -123,6 +124,19 @@ def _statements(code: str) -> Iterator[Statement]:
             depth, start = 0, mark.end()
 
 
+def _may_hide_a_qualifier(before: str, name: str) -> bool:
+    """A name in capitals is a macro's, unless a type comes before it."""
+    return bool(MAY_HIDE_A_QUALIFIER.search(before if before.strip() and name.isupper() else before + name))
+
+
+def _host_methods(members: str, at: int, qualifiers: frozenset[str]) -> Iterator[Definition]:
+    """Of a class that device code uses too. Its data stays as it is."""
+    for start, end, head, body in _statements(members):
+        is_method = body and "(" in head and (FUNCTION.fullmatch(head) or "operator" in head)
+        if is_method and not _keys(head) & qualifiers and OF_THE_HOST.search(head + body):
+            yield Definition(None, at + start + len(head) - len(ACCESS.sub("", head, count=1)), at + end)
+
+
 def _definitions(code: str, qualifiers: frozenset[str]) -> Iterator[Definition]:
     """All that may be host code."""
     uses_std, own = USES_STD.search(code), re.findall(r"\b(?:struct|class)\s+(\w+)", code)
@@ -130,14 +144,17 @@ def _definitions(code: str, qualifiers: frozenset[str]) -> Iterator[Definition]:
         rest = MACRO_LINES.sub("", head, count=1)
         kind, function = (pattern.fullmatch(ALIGNAS.sub("", rest)) for pattern in (CLASS, FUNCTION))
         if _keys(rest + body * bool(kind)) & qualifiers:
+            yield from _host_methods(body[1:-1] * bool(kind), end - len(body) + 1, qualifiers)
             continue
+        if body and rest.startswith("typedef") and (name := re.match(r"\s*\w+\s*(?=;)", code[end : end + 80])):
+            end += name.end()
         ends_here = not body or function or "operator" in rest or code[end : end + 80].lstrip().startswith(";")
         of_std = uses_std and (variable := STD_VARIABLE.match(rest)) and variable[1] not in own
         if (function and function[2] == "main") or (ends_here and (of_std or OF_THE_HOST.search(rest + body))):
             yield Definition(None, start + len(head) - len(rest), end)
         elif kind and body and ends_here:
             yield Definition(kind[1], start + len(head) - len(rest), end)
-        elif function and rest == head and not MAY_HIDE_A_QUALIFIER.search(function[1] + function[2]):
+        elif function and rest == head and not _may_hide_a_qualifier(*function.groups()):
             is_declaration = function[1].strip() and not re.search(r"\b(typedef|using|const(expr)?)\b", function[1])
             if is_declaration and head.startswith("template") and not re.match(r"template\s*<", head):
                 yield Definition(None, start, end)  # an explicit instantiation

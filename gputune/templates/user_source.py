@@ -19,7 +19,7 @@ INCLUDED = re.compile(r'include\s*(?:"([^"\n]+)"|<([^>\n]+)>)')
 GUARD = re.compile(r"\s*#\s*(?:ifndef\s|if\s*!\s*defined\b)[\s(]*(\w+)[\s)]*#\s*define\s+\1\b.*#\s*endif\s*", re.S)
 # Options of nvcc's that NVRTC refuses or that `target` replaces, and that change nothing in a kernel.
 OF_THE_HOST = re.compile(
-    r"-(O\d|g|c|L.+)|--?(expt-relaxed-constexpr|(expt-)?extended-lambda)"
+    r"-(O\d|g|c|L.+|l(?!ineinfo).+|m64|Wall|Wextra)|--?(expt-relaxed-constexpr|(expt-)?extended-lambda)"
     r"|(-Xcompiler|--compiler-options|-Xlinker|-ccbin|-gencode|--generate-code|-arch)[= ](?!.*(?<![\w-])-[DU]).*"
 )
 WITH_A_VALUE = re.compile(

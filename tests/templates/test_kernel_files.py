@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from own_kernels import SAXPY, checked, saxpy, written
+from own_kernels import SAXPY, checked, saxpy, tuned, written
+from support import to_device, to_host
 
 import gputune as gt
 from gputune.core.trial import TrialError
@@ -86,6 +87,10 @@ HOST_CODE = {
     "variables": "#include <map>\n#include <stdexcept>\n#include <cublas_v2.h>\n"
     "using std::cout;\ncudaEvent_t start, stop;\nstd::vector<int> sizes{1, 2};\ncublasHandle_t handle;",
     "printing": "std::ostream& operator<<(std::ostream& out, float2 v) { return out << v.x; }",
+    "named in capitals": "void GEMM(float* y) { *y = rand(); }\nauto now() -> double { return drand48(); }",
+    "types": "#include <complex>\ntypedef std::complex<float> Z;\ntypedef struct { cudaStream_t s; } Job;\ntime_t t;",
+    "methods": "struct V { __device__ V(); public: void show() { std::cout << x; } float x;\n"
+    "friend std::ostream& operator<<(std::ostream& out, V v) { return out << v.x; } };\nstatic_assert(sizeof(V) == 4);",
     "a comment": "// Not for GPUTUNE_HOST.",
 }
 
@@ -157,7 +162,7 @@ def test_what_cuda_has_removed_is_named(source, hint, tmp_path):
 
 
 def test_the_flags_of_an_nvcc_command_work(tmp_path):
-    line = "-O3 -g -Xcompiler -fopenmp -arch=sm_52 -gencode arch=compute_70,code=sm_70 --expt-relaxed-constexpr"
+    line = "-O3 -g -lm -Xcompiler -fopenmp -arch=sm_52 -gencode arch=compute_70,code=sm_70 --expt-relaxed-constexpr"
     kernel = saxpy(tmp_path, flags=[*line.split(), "-Xptxas", "-O1", "-std", "c++17", "-lineinfo"])
     assert kernel.render(kernel.default).flags[1:] == ("-Xptxas=-O1", "-std=c++17", "-lineinfo")
     assert checked(kernel) == "cpu, whole"
@@ -185,3 +190,12 @@ def test_knobs_of_every_kind_and_flags_reach_both_compilers(tmp_path):
     )
     with pytest.raises(gt.Error, match="one line of C"):
         gt.SourceKernel(path, "k", {"A": ["1\n#error"]}, arguments, **options).render({"A": "1\n#error"})
+
+
+@pytest.mark.long
+def test_a_flags_macro_reaches_the_gpu_and_the_export(cuda, tmp_path):
+    kernel = saxpy(tmp_path, SAXPY.replace("a * x", "SCALE * x"), blocks=[32], flags=["-DSCALE=2"])
+    assert tuned(kernel, tmp_path / "r.h5", "cuda").check == "gpu, whole"
+    gt.export(tmp_path / "r.h5", tmp_path / "out")
+    y, x = (to_device("cuda", np.ones(300, "f")) for _ in range(2))
+    assert to_host(gt.load(tmp_path / "out", "cuda").bind(kernel.name)(y, x))[0] == 3

@@ -56,6 +56,38 @@ def test_any_other_missing_header_is_an_error_at_its_line(header, tmp_path):
         built(saxpy(tmp_path, including("omp.h cuda_fp16.h") + f"#include {header}\n" + SAXPY))
 
 
+LONG_LONG = "typedef unsigned long long uint64_t;\n"
+AS_NVCC_TAKES_THEM = {
+    "own 64 bits": including("unistd.h sys/time.h") + LONG_LONG + "static_assert(sizeof(int32_t) == 4);",
+    "own for NVRTC": f"#ifdef __CUDACC_RTC__\n{LONG_LONG}#else\n#include <stdint.h>\n#endif\n#include <vector>\n"
+    "__device__ void count(uint64_t* n) { atomicAdd(n, 1); }",
+    "own macro": "#define uint32_t unsigned\n#include <unistd.h>\nstatic_assert(sizeof(uint32_t) == 4);",
+    "own words": "#define T float\n#define N 4\n#include <cstdint>\nconstexpr std::uint_least8_t cuda = N;",
+    "in C": 'extern "C" {\n#include <stdint.h>\n#include <sys/time.h>\n}',
+    "with no header": "static_assert(sizeof(int64_t) == sizeof(ulong));",
+    "by way of another": including("cufft.h iostream") + "static_assert(std::max(sizeof(cufftComplex), 1ul) == 8);",
+    "C's macros": "#include <cstddef>\nstatic_assert(offsetof(float2, y) == 4 && FLT_MANT_DIG < CHAR_MAX);",
+    "NVRTC's branches": "#if !defined(__CUDACC_RTC__) || defined(__GNUC__) || !__CUDACC__\n#error\n#endif",
+}
+
+
+@pytest.mark.parametrize("name", AS_NVCC_TAKES_THEM)
+def test_standard_names_are_there_and_leave_a_files_own_alone(name, tmp_path):
+    assert checked(saxpy(tmp_path, f"{AS_NVCC_TAKES_THEM[name]}\n{SAXPY}")) == "cpu, whole"
+
+
+@pytest.mark.long
+def test_a_files_own_integers_go_with_the_libraries(tmp_path):
+    source = including("type_traits") + LONG_LONG + including("cooperative_groups.h") + SAXPY
+    assert checked(saxpy(tmp_path, source)) == "cpu, whole"
+
+
+def test_an_error_in_a_librarys_template_names_the_line_that_uses_it(tmp_path):
+    source = including("algorithm") + "__device__ void f(float2 v) {\nstd::min(v, v); }\n" + SAXPY
+    with pytest.raises(TrialError, match=r"no operator.*used at saxpy.cu\(3\)"):
+        built(saxpy(tmp_path, source))
+
+
 def test_a_missing_package_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(nvrtc, "header_folders", list)
     for header, package in (("curand_kernel.h", "curand"), ("cub/cub.cuh", "cuda-cccl")):

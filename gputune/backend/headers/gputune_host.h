@@ -1,7 +1,6 @@
-// What device code may get by way of a header that only host code needs.
+// What takes the place of a header that only host code needs. implied.py adds what device code got by way of it.
 #pragma once
 
-#include <gputune_integers.h>
 #include <gputune_maths.h>
 
 namespace thrust {}  // for a `using namespace`

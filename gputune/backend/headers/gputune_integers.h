@@ -1,37 +1,51 @@
-// stdint.h. This comes before any other header of libcu++.
+// stdint.h for a 64-bit Linux. libcu++'s would bring names that clash with a file's own, such as `cuda`.
 #pragma once
 
-#ifdef __CUDACC_RTC__
-// Under NVRTC, libcu++ makes these `long long`. With nvcc they are `long`, which overloads and templates can tell.
-#define int64_t gputune_int64_t
-#define uint64_t gputune_uint64_t
-#define intptr_t gputune_intptr_t
-#define uintptr_t gputune_uintptr_t
-#include <cuda/std/cstdint>
-#undef int64_t
-#undef uint64_t
-#undef intptr_t
-#undef uintptr_t
+#ifdef GPUTUNE_LONG_LONG  // the file declares them so itself
+typedef long long int64_t, intptr_t;
+typedef unsigned long long uint64_t, uintptr_t;
+#else
 typedef long int64_t, intptr_t;
 typedef unsigned long uint64_t, uintptr_t;
-#ifndef SIZE_MAX
-#define SIZE_MAX (~0ul)
 #endif
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef short int16_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned uint32_t;
 
-_LIBCUDACXX_BEGIN_NAMESPACE_STD
-using ::int64_t, ::uint64_t, ::intptr_t, ::uintptr_t;
-_LIBCUDACXX_END_NAMESPACE_STD
-namespace std {
-using ::int8_t, ::uint8_t, ::int16_t, ::uint16_t, ::int32_t, ::uint32_t, ::int64_t, ::uint64_t;
-using ::intptr_t, ::uintptr_t;
-}
+// The rarer ones are as libcu++ has them.
+#define GPUTUNE_WIDTH(bits, type)                                          \
+    typedef signed type int_fast##bits##_t, int_least##bits##_t;           \
+    typedef unsigned type uint_fast##bits##_t, uint_least##bits##_t;       \
+    namespace std {                                                        \
+    using ::int##bits##_t, ::int_fast##bits##_t, ::int_least##bits##_t;    \
+    using ::uint##bits##_t, ::uint_fast##bits##_t, ::uint_least##bits##_t; \
+    }
+GPUTUNE_WIDTH(8, char) GPUTUNE_WIDTH(16, short) GPUTUNE_WIDTH(32, int) GPUTUNE_WIDTH(64, long long)
+typedef long long intmax_t;
+typedef unsigned long long uintmax_t;
+namespace std { using ::intptr_t, ::uintptr_t, ::intmax_t, ::uintmax_t; }
 
-// These two would declare them again, if they knew of NVRTC.
-#include <nv/target>
-#undef __CUDACC_RTC__
-#include <cuda_awbarrier_helpers.h>
-#include <cuda_pipeline_helpers.h>
-#define __CUDACC_RTC__ 1
-#else
-#include <cstdint>
-#endif
+#define INT8_MAX 0x7f
+#define INT8_MIN (-INT8_MAX - 1)
+#define UINT8_MAX 0xff
+#define INT16_MAX 0x7fff
+#define INT16_MIN (-INT16_MAX - 1)
+#define UINT16_MAX 0xffff
+#define INT32_MAX 0x7fffffff
+#define INT32_MIN (-INT32_MAX - 1)
+#define UINT32_MAX 0xffffffffu
+#define INT64_MAX 0x7fffffffffffffffl
+#define INT64_MIN (-INT64_MAX - 1)
+#define UINT64_MAX 0xfffffffffffffffful
+#define SIZE_MAX UINT64_MAX
+#define INT32_C(number) number
+#define UINT32_C(number) number##u
+#define INT64_C(number) number##l
+#define UINT64_C(number) number##ul
+#define PRId32 "d"
+#define PRIu32 "u"
+#define PRId64 "ld"
+#define PRIu64 "lu"

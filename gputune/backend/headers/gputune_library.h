@@ -1,9 +1,9 @@
 // The templates of C++'s library that device code uses.
 #pragma once
 
-#include <gputune_integers.h>
-
 #ifdef __CUDACC_RTC__
+#include <gputune_libcudacxx.h>
+
 #include <cuda/std/array>
 #include <cuda/std/limits>
 #include <cuda/std/tuple>
@@ -17,7 +17,7 @@
 #define GPUTUNE_ABLE(name) GPUTUNE_VALUE(is_##name) GPUTUNE_VALUE(is_trivially_##name) GPUTUNE_VALUE(is_nothrow_##name)
 namespace std {
 GPUTUNE_NAME(array) GPUTUNE_NAME(numeric_limits) GPUTUNE_NAME(pair) GPUTUNE_NAME(make_pair) GPUTUNE_NAME(tuple)
-GPUTUNE_NAME(make_tuple) GPUTUNE_NAME(tie) GPUTUNE_NAME(forward_as_tuple) GPUTUNE_NAME(tuple_cat) GPUTUNE_NAME(apply)
+GPUTUNE_NAME(make_tuple) GPUTUNE_NAME(tie) GPUTUNE_NAME(forward_as_tuple) GPUTUNE_NAME(tuple_cat)
 GPUTUNE_NAME(get) GPUTUNE_NAME(ignore) GPUTUNE_NAME(swap) GPUTUNE_NAME(exchange) GPUTUNE_NAME(declval)
 GPUTUNE_NAME(as_const) GPUTUNE_NAME(integer_sequence) GPUTUNE_NAME(index_sequence) GPUTUNE_NAME(make_integer_sequence)
 GPUTUNE_NAME(make_index_sequence) GPUTUNE_NAME(index_sequence_for) GPUTUNE_NAME(integral_constant)
@@ -34,7 +34,6 @@ GPUTUNE_VALUE(is_standard_layout) GPUTUNE_VALUE(is_pod) GPUTUNE_VALUE(is_empty) 
 GPUTUNE_VALUE(is_abstract) GPUTUNE_VALUE(is_final) GPUTUNE_VALUE(is_aggregate) GPUTUNE_VALUE(is_base_of)
 GPUTUNE_VALUE(is_convertible) GPUTUNE_VALUE(is_invocable) GPUTUNE_VALUE(is_invocable_r) GPUTUNE_VALUE(conjunction)
 GPUTUNE_VALUE(disjunction) GPUTUNE_VALUE(negation) GPUTUNE_VALUE(alignment_of) GPUTUNE_VALUE(rank) GPUTUNE_VALUE(extent)
-GPUTUNE_NAME(tuple_size_v)
 GPUTUNE_ABLE(constructible) GPUTUNE_ABLE(default_constructible) GPUTUNE_ABLE(copy_constructible)
 GPUTUNE_ABLE(move_constructible) GPUTUNE_ABLE(assignable) GPUTUNE_ABLE(copy_assignable) GPUTUNE_ABLE(move_assignable)
 GPUTUNE_ABLE(destructible)
@@ -44,6 +43,9 @@ GPUTUNE_TYPE(aligned_storage) GPUTUNE_NAME(tuple_element_t) GPUTUNE_TYPE(remove_
 GPUTUNE_TYPE(remove_volatile) GPUTUNE_TYPE(remove_reference) GPUTUNE_TYPE(remove_pointer) GPUTUNE_TYPE(remove_extent)
 GPUTUNE_TYPE(remove_all_extents) GPUTUNE_TYPE(add_cv) GPUTUNE_TYPE(add_const) GPUTUNE_TYPE(add_volatile)
 GPUTUNE_TYPE(add_pointer) GPUTUNE_TYPE(add_lvalue_reference) GPUTUNE_TYPE(add_rvalue_reference)
+#if __cplusplus >= 201703
+GPUTUNE_NAME(apply) GPUTUNE_NAME(tuple_size_v)
+#endif
 #if __cplusplus >= 202002
 GPUTUNE_TYPE(remove_cvref) GPUTUNE_TYPE(type_identity)
 #endif

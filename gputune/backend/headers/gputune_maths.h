@@ -26,7 +26,12 @@
 #define DBL_MAX 0x1.fffffffffffffp1023
 #define DBL_MIN 0x1p-1022
 #define DBL_EPSILON 0x1p-52
+#define FLT_MANT_DIG 24
+#define DBL_MANT_DIG 53
+#define RAND_MAX 0x7fffffff
 #define CHAR_BIT 8
+#define CHAR_MIN (-128)
+#define CHAR_MAX 127
 #define SCHAR_MIN (-128)
 #define SCHAR_MAX 127
 #define UCHAR_MAX 255
@@ -51,7 +56,10 @@
 typedef unsigned uint;
 typedef unsigned short ushort;
 
-#ifdef __CUDACC_RTC__  // which has these only for floats and for doubles
+#ifdef __CUDACC_RTC__
+#define offsetof(type, member) __INTADDR__(&((type*)0)->member)
+
+// It has these only for floats and for doubles.
 #define GPUTUNE_OF_WHOLE(name) \
     template <class Whole, class = decltype(Whole() % 1)> __device__ double name(Whole x) { return name(double(x)); }
 #define GPUTUNE_OF_MIXED(name) template <class One, class Other> \
@@ -59,6 +67,8 @@ typedef unsigned short ushort;
 GPUTUNE_OF_WHOLE(sqrt) GPUTUNE_OF_WHOLE(exp) GPUTUNE_OF_WHOLE(log) GPUTUNE_OF_WHOLE(log2) GPUTUNE_OF_WHOLE(log10)
 GPUTUNE_OF_WHOLE(sin) GPUTUNE_OF_WHOLE(cos) GPUTUNE_OF_WHOLE(floor) GPUTUNE_OF_WHOLE(ceil) GPUTUNE_OF_WHOLE(fabs)
 GPUTUNE_OF_MIXED(pow) GPUTUNE_OF_MIXED(fmin) GPUTUNE_OF_MIXED(fmax) GPUTUNE_OF_MIXED(fmod) GPUTUNE_OF_MIXED(atan2)
+#else
+#define offsetof __builtin_offsetof
 #endif
 
 namespace std {
@@ -66,5 +76,6 @@ using ::size_t, ::ptrdiff_t, ::printf, ::memcpy, ::memset;
 using ::abs, ::fabs, ::fmin, ::fmax, ::fmod, ::fma, ::copysign, ::floor, ::ceil, ::trunc, ::round, ::rint, ::nearbyint;
 using ::sqrt, ::cbrt, ::hypot, ::pow, ::exp, ::exp2, ::expm1, ::log, ::log2, ::log10, ::log1p, ::erf, ::erfc;
 using ::sin, ::cos, ::tan, ::asin, ::acos, ::atan, ::atan2, ::sinh, ::cosh, ::tanh, ::lgamma, ::tgamma;
-using ::isnan, ::isinf, ::isfinite, ::signbit;
+using ::asinh, ::acosh, ::atanh, ::ldexp, ::scalbn, ::frexp, ::modf, ::logb, ::remainder, ::fdim, ::nextafter;
+using ::lround, ::llround, ::lrint, ::llrint, ::isnan, ::isinf, ::isfinite, ::signbit;
 }

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from gputune.backend.implied import with_implied
 from gputune.backend.includes import INCLUDE, stand_in
 
 # The header of ours for each of CUDA's. ordinary.h has all that the first ones declare.
@@ -13,6 +14,8 @@ TWINS = {
     **dict.fromkeys(("cooperative_groups.h", "cooperative_groups/reduce.h"), "groups.h"),
     "cuComplex.h": "complex_numbers.h",
 }
+# So that the file's #ifs take the branches that a GPU runs.
+AS_NVRTC = ("-D__CUDACC_RTC__", "-U__GNUC__", "-U__clang__", "-U__linux__", "-U__unix__", "-U__x86_64__")
 ARGUMENT = r"\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 ALIGNAS = re.compile(rf"\b(__shared__\s+)(alignas{ARGUMENT})")  # which C++ wants first
 NOT_THE_TYPE = re.compile(
@@ -26,11 +29,13 @@ def for_the_host(source: str, flags: Sequence[str]) -> str:
 
     Any other header is made to fail: one of a CUDA toolkit that is installed would declare what nothing defines.
     """
+    source = with_implied(source, flags)
     twins = {header: TWINS.get(header) or stand_in(header) for header in INCLUDE.findall(source)}
     first = [f'#include "{twin}"' for twin in ("ordinary.h", *twins.values()) if twin]
     source = INCLUDE.sub(lambda match: "" if twins[match[1]] else f'#include "no twin of {match[1]}"', source)
     source = ALIGNAS.sub(r"\2 \1", EXTERN_SHARED.sub(_as_pointer, source))
-    return "\n".join([*first, *_macros(flags), '#line 1 "kernel.cu"', source])
+    settings = re.findall(r"\A#define GPUTUNE_LONG_LONG", source)
+    return "\n".join([*settings, *first, *_macros([*AS_NVRTC, *flags]), source])
 
 
 def _as_pointer(match: re.Match[str]) -> str:

@@ -3,7 +3,7 @@
 #define GPUTUNE_ORDINARY
 #include "prelude.h"
 
-#define __CUDACC__
+#define __CUDACC__ 1
 #define __noinline__ __attribute__((__noinline__))
 #undef __shared__
 #define __shared__ thread_local  // which, unlike __thread, may come before `static`, and takes a type with a constructor

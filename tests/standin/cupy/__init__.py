@@ -184,16 +184,23 @@ def _function(path, name, device):
     for others in ([Path(path)], (other for folder in folders for other in Path(folder).glob("*.cubin"))):
         for other in others:
             if other.stat().st_size == len(cubin) and other.with_suffix(".cu").exists() and other.read_bytes() == cubin:
-                return RawKernel(other.with_suffix(".cu").read_text(), name)._in(path)
+                code, _, flags = other.with_suffix(".cu").read_text().partition("\n// flags: ")
+                return RawKernel(code, name, json.loads(flags) if flags else _exported_flags(other))._in(path)
     raise cuda.driver.CUDADriverError("CUDA_ERROR_INVALID_IMAGE")
+
+
+def _exported_flags(cubin):
+    manifest = cubin.with_name("manifest.json")
+    kernels = json.loads(manifest.read_text())["kernels"] if manifest.exists() else ()
+    return next((each["flags"] for each in kernels if each["cubin"] == cubin.name), ())
 
 
 class RawKernel:
     max_dynamic_shared_size_bytes = 48 * 1024
 
-    def __init__(self, code, name):
+    def __init__(self, code, name, options=()):
         self._code, self._name, self._pace = code, _demangled(name), 1 + zlib.crc32(code.encode()) % 100 / 100
-        self._constants = {}
+        self._options, self._constants = options, {}
 
     @property
     def kernel(self):
@@ -214,7 +221,7 @@ class RawKernel:
         code = self._code
         for right, faulty in settings().get("faults", ()):  # as if this GPU executed other code
             code = code.replace(right, faulty)
-        return HostModule(code + sizes, entries, constants=self._constants)
+        return HostModule(code + sizes, entries, self._options, constants=self._constants)
 
     def __call__(self, grid, block, args, **kwargs):
         assert all(isinstance(value, tuple) for value in (grid, block, args)) and set(kwargs) <= {"shared_mem"}
