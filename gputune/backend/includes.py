@@ -50,6 +50,11 @@ def stand_in(header: str) -> str | None:
     return STANDARD.get(header, "gputune_host.h" if _of_the_host().match(header) else None)
 
 
+def is_found(header: str, folders: Sequence[Path]) -> bool:
+    """What NVRTC answers to `__has_include`."""
+    return header in _stand_ins() or any((folder / header).is_file() for folder in folders)
+
+
 def without_knobs(text: str, source: str) -> str:
     """Text that does not see the knobs of `source`, which may be named like a library's own words."""
     undefined = UNDEF.findall(source)  # NVRTC has no push_macro, so these could not be put back as they were

@@ -7,6 +7,7 @@ from typing import Any
 from gputune.core.errors import InputError, shown
 from gputune.core.kernel import identifier
 
+HAS_INCLUDE = re.compile(r'\b__has_include[ \t]*\([ \t]*([<"])([^>"\n]+)[>"][ \t]*\)')
 KNOBS = "the knobs"  # the name that `#line` gives them before a user's source
 
 

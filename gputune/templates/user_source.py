@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gputune.core.errors import InputError, shown
 from gputune.core.files import PathLike, typed_path
+from gputune.core.macros import HAS_INCLUDE
 from gputune.templates.fingerprint import LITERAL
 
 MOST_BYTES = 4 * 2**20
@@ -86,6 +87,8 @@ class Inliner:
         self._bytes += len(source)
         if self._bytes > MOST_BYTES or len(self._open) > MOST_NESTED:
             raise InputError(f"{name}: the source and its headers pass the limit of 4 MiB, or of 100 nested headers")
+        # Once a header is inlined, the compiler would not find it.
+        source = HAS_INCLUDE.sub(lambda m: "1" if self._find(m[2], folder if m[1] == '"' else None) else m[0], source)
         return "".join(self._parts(source, name, folder, is_certain))
 
     def _parts(self, source: str, name: str, folder: Path | None, is_certain: bool) -> Iterator[str]:

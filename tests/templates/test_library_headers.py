@@ -76,6 +76,16 @@ def test_standard_names_are_there_and_leave_a_files_own_alone(name, tmp_path):
     assert checked(saxpy(tmp_path, f"{AS_NVCC_TAKES_THEM[name]}\n{SAXPY}")) == "cpu, whole"
 
 
+@pytest.mark.parametrize(
+    ("header", "found"),
+    [('"own.h"', 1), ("<cuda_fp16.h>", 1), ("<cmath>", 1), ('"absent.h"', 0), ("<own.h>", 0)],
+)
+def test_has_include_is_the_same_for_nvrtc_and_the_cpu(header, found, tmp_path):
+    (tmp_path / "own.h").touch()
+    source = f"#if __has_include({header}) != {found}\n#error\n#endif\n{SAXPY}"
+    assert checked(saxpy(tmp_path, source)) == "cpu, whole"
+
+
 @pytest.mark.long
 def test_a_files_own_integers_go_with_the_libraries(tmp_path):
     source = including("type_traits") + LONG_LONG + including("cooperative_groups.h") + SAXPY

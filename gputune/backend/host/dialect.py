@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gputune.backend.implied import with_implied
-from gputune.backend.includes import INCLUDE, stand_in
+from gputune.backend.includes import INCLUDE, is_found, stand_in
+from gputune.backend.nvrtc import header_folders
+from gputune.core.macros import HAS_INCLUDE
 
 # The header of ours for each of CUDA's. ordinary.h has all that the first ones declare.
 TWINS = {
@@ -30,6 +32,7 @@ def for_the_host(source: str, flags: Sequence[str]) -> str:
     Any other header is made to fail: one of a CUDA toolkit that is installed would declare what nothing defines.
     """
     source = with_implied(source, flags)
+    source = HAS_INCLUDE.sub(lambda match: str(int(is_found(match[2], header_folders()))), source)
     twins = {header: TWINS.get(header) or stand_in(header) for header in INCLUDE.findall(source)}
     first = [f'#include "{twin}"' for twin in ("ordinary.h", *twins.values()) if twin]
     source = INCLUDE.sub(lambda match: "" if twins[match[1]] else f'#include "no twin of {match[1]}"', source)
