@@ -32,7 +32,7 @@ BODIES = {
     "wrong": "if (i < 100) y[i] = i == 99 ? 0 : 2 * x[i];",
     "unwritten": "",
     "fault": "if (i < 100) y[i + (1ll << 44)] = x[i];",
-    "timeout": "for (volatile float* p = y; *p != 1234.5f;) {}",
+    "timeout": "for (volatile float* p = y;;) *p = 0;",
     "compile": "this is not CUDA",
     "launch": "if (i < 100) y[i] = 2 * x[i];",
 }
