@@ -41,6 +41,7 @@ TESTS = {
     "regions": (120, "integrations/test_regions.py", "integrations/test_torch_compile.py"),
     "decoders": (90, "integrations/test_decoders.py", "integrations/test_pretrained.py"),
     "own-kernels": (180, "templates/test_source_kernel.py", "backend/test_ordinary_cuda.py"),
+    "own-checks": (90, "templates/test_verify.py", "templates/test_library_headers.py"),
 }
 
 

@@ -17,7 +17,7 @@ from gputune.runner.check import check_kernel
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-from torch_models import Function  # noqa: E402
+from torch_models import Function, fresh  # noqa: E402, F401
 
 from benchmarks.gpu.llama import Sizes, pack_randomly, random_llama  # noqa: E402
 from gputune.frontend.torch.calls import Caller  # noqa: E402
@@ -27,14 +27,6 @@ from gputune.runtime.execution import Execution  # noqa: E402
 pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
 SIZES = Sizes(64, 96, 2, 4, 2, 96)
 GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture
