@@ -53,6 +53,18 @@ def test_any_valid_config_is_right(op, variant, seed, gpu):
     check(operator, config, gpu)
 
 
+@pytest.mark.parametrize("warp", [48, pytest.param(80, marks=pytest.mark.long)])
+@pytest.mark.parametrize("side", "mn")
+@pytest.mark.parametrize("variant", ["volta", *(pytest.param(v, marks=pytest.mark.long) for v in ("wmma", "mma"))])
+def test_a_second_warp_whose_size_is_no_power_of_two(variant, side, warp):
+    """Neither operand is K-major, and both fill the block."""
+    conv = gt.Conv2d((1, 8, 13, 13), (168, 8, 2, 2), padding=1, dtype="float16")
+    config = dict.fromkeys(("block_m", "block_n", "block_k", "warp_m", "warp_n"), 16)
+    config |= dict.fromkeys(("vector", "stages", "split_k", "swizzle"), 1)
+    config |= {"variant": f"{variant}_repacked", f"block_{side}": 2 * warp, f"warp_{side}": warp}
+    check(built_in(conv, "a100" if variant == "mma" else "v100"), config)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("variant", [name for op, name in VARIANTS if op == "dense"])

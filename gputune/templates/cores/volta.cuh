@@ -6,6 +6,8 @@
 
 using stored_t = f16;
 
+DEVICE constexpr bool starts_oddly(int block, int warp) { return block > warp && (warp & (warp - 1)); }
+
 // Lines lie as in global memory, with no padding. Within a line, pieces are swapped about by the line's number, so that
 // the lines that are read together fall in different banks: 16 bytes of each of 8 rows, or 32 bytes at each of 4 depths.
 template <class Operand, int ROWS_>
@@ -27,9 +29,14 @@ struct SharedTile {
     }
     static DEVICE int spread(int line) { return line; }
 
-    // From offset(r, c) to offset(r + row, c + k), for whole periods of lines. Along a line, the two share no bit.
+    // From offset(r, c) to offset(r + row, c + k), for whole periods of lines. Along a line, the two share no bit,
+    // unless a warp starts at a row such as 48. Then the swap is undone for the addition.
     static DEVICE int moved(int from, int row, int k) {
         const int lines = K_MAJOR ? row : k, along = K_MAJOR ? k : row;
+        if constexpr (!K_MAJOR && (starts_oddly(BLOCK_M, WARP_M) || starts_oddly(BLOCK_N, WARP_N))) {
+            const int swap = line_offset(unsigned(from) / LINE, 0) % LINE;
+            return (((from ^ swap) + along) ^ swap) + lines * LINE;
+        }
         return (from ^ along % 64) + (lines * LINE + along / 64 * 64);
     }
 };
