@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from gputune.backend.includes import INCLUDE, stand_in
+from gputune.templates.user_source import only_code
 
-COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 LONG_LONG = re.compile(
     r"\blong\s+long\s+(?:\w+\s+){0,2}u?int(?:64|ptr)_t\s*;|\bu?int64_t\s*=[\w\s]*long\s+long[\w\s]*;"
 )
@@ -27,7 +27,7 @@ IMPLIED = (
 
 def with_implied(source: str, flags: Sequence[str]) -> str:
     """Only what it uses and does not declare, as a file that was written for NVRTC may have its own."""
-    code, headers = COMMENT.sub("", source), INCLUDE.findall(source)
+    code, headers = only_code(source), INCLUDE.findall(source)
     own = {name for names in DECLARED.findall(code) for name in names} | set(re.findall(r"-D(\w+)", " ".join(flags)))
     if re.search(r"\bnamespace\s+std\s*{", code):
         code = code.replace("std::", "")

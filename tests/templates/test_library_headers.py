@@ -65,6 +65,7 @@ AS_NVCC_TAKES_THEM = {
     "own words": "#define T float\n#define N 4\n#include <cstdint>\nconstexpr std::uint_least8_t cuda = N;",
     "in C": 'extern "C" {\n#include <stdint.h>\n#include <sys/time.h>\n}',
     "with no header": "static_assert(sizeof(int64_t) == sizeof(ulong));",
+    "after a pattern": '#define FILES "data/*.bin"\nstatic_assert(sizeof(int64_t) == 8); /* bytes */',
     "by way of another": including("cufft.h iostream") + "static_assert(std::max(sizeof(cufftComplex), 1ul) == 8);",
     "C's macros": "#include <cstddef>\nstatic_assert(offsetof(float2, y) == 4 && FLT_MANT_DIG < CHAR_MAX);",
     "NVRTC's branches": "#if !defined(__CUDACC_RTC__) || defined(__GNUC__) || !__CUDACC__\n#error\n#endif",
