@@ -55,6 +55,15 @@ def standin(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def fresh_torch():
+    torch = pytest.importorskip("torch")
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def standin_torch(standin, monkeypatch):
     """The stand-in, with PyTorch's CPU tensors passing for those of its GPU, here and in workers."""
     pytest.importorskip("torch")

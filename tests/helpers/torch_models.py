@@ -1,6 +1,5 @@
 """PyTorch modules for tests and benchmarks."""
 
-import pytest
 import torch
 from torch import nn
 
@@ -142,12 +141,3 @@ def left_to_pytorch(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()
     return pytorchs_operators(profile.events())
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    """For each test of a module that imports it."""
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield

@@ -17,14 +17,14 @@ from gputune.runner.check import check_kernel
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-from torch_models import Function, fresh  # noqa: E402, F401
+from torch_models import Function  # noqa: E402
 
 from benchmarks.gpu.llama import Sizes, pack_randomly, random_llama  # noqa: E402
 from gputune.frontend.torch.calls import Caller  # noqa: E402
 from gputune.integrations import kv_cache  # noqa: E402
 from gputune.runtime.execution import Execution  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::gputune.UntunedWarning"), pytest.mark.usefixtures("fresh_torch")]
 SIZES = Sizes(64, 96, 2, 4, 2, 96)
 GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 

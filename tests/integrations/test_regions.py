@@ -11,11 +11,11 @@ from gputune.core.space import config_key
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
-from torch_models import Function, LlamaBlock, conv_norm, fresh, left_to_pytorch  # noqa: E402, F401
+from torch_models import Function, LlamaBlock, conv_norm, left_to_pytorch  # noqa: E402
 
 from gputune.runtime.execution import Execution  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::gputune.UntunedWarning"), pytest.mark.usefixtures("fresh_torch")]
 
 
 @pytest.fixture

@@ -14,12 +14,12 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.nn import functional  # noqa: E402
-from torch_models import fresh, left_to_pytorch  # noqa: E402, F401
+from torch_models import left_to_pytorch  # noqa: E402
 
 from gputune.frontend.torch import calls as torch_calls  # noqa: E402
 from gputune.frontend.torch.fast_paths import _attention  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::gputune.UntunedWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::gputune.UntunedWarning"), pytest.mark.usefixtures("fresh_torch")]
 
 
 @pytest.fixture
