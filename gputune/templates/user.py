@@ -237,9 +237,9 @@ class UserKernel(Tunable):
                 buffer.name: np.asarray(given[buffer.name], buffer.dtype, order="C").reshape(buffer.shape)
                 for buffer in kernel.with_role(*GIVEN)
             }
-            given = inputs | {each.name: each.value for each in kernel.values}
             case = Case(inputs, {}, remake=functools.partial(self._remade, inputs))
             if self._has_answers:
+                given = inputs | {each.name: each.value for each in kernel.values}
                 answers = self.template.reference({name: widened(value) for name, value in given.items()})
                 case = self.expecting(case, self._by_buffer(answers, kernel))
             cases.append(case)

@@ -82,7 +82,6 @@ def test_a_gpu_run_tries_a_caches_best_and_checks_it(problem, tmp_path, standin,
     entries = {str(items): {"block_size_x": 32, "items": items, "time": 1e-9 / items} for items in (1, 2, 3)}
     cache = {"kernel_name": "scale", "tune_params_keys": ["block_size_x", "items"], "cache": entries}
     (tmp_path / "cache.json").write_text(json.dumps(cache | {"device_name": "Tesla V100-SXM2-32GB"}))
-    (tmp_path / "scale.cu").write_text("#define SHIFT 1" + SOURCE)  # the stand-in drops flags
     records = tmp_path / "r.h5"
     assert cli("merge", tmp_path / "cache.json", "-o", records)[0] == 0
     assert cli("tune", problem(), "--records", records, "--runner", "cuda", "--trials", 2)[0] == 0

@@ -65,10 +65,12 @@ def _in_packs(tensor: Tensor, code: Code, result: str, heavy: set[str], read_ite
     columns = _turning_stride(code, tensor.count, heavy)
     across, down = _run(tensor.count if columns is None else columns, widest), 1
     if columns is None:
+        if across == 1:
+            return None
         start, steps = ALONG_A_ROW.format(threads=THREADS, across=across), run_of(across)
         # Elements that are read one by one are better left to neighbouring threads.
         loads = _heavy_loads(Lanes(code), steps, heavy)
-        if across == 1 or any(load and not any(is_step(step, 1) for step in load.values()) for load in loads):
+        if any(load and not any(is_step(step, 1) for step in load.values()) for load in loads):
             return None
         count, per_block = tensor.count, THREADS * across
     else:
